@@ -1,0 +1,45 @@
+# Needs only Python 3.11 or newer and make: each target installs what it uses into .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install -c constraints.txt -e
+# Extra arguments, as in `make test ARGS="-k allocation"`.
+ARGS ?=
+
+.PHONY: help demo test e2e test-all bench lint generate
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
+
+demo: .venv/installed-worker ## Train a small model with GRPO on this machine
+	$(BIN)/rljob run examples/sentiment.yaml $(ARGS)
+
+test: .venv/installed-dev ## Run the quick tests, with a real API server; needs no root
+	$(BIN)/pytest -m "not slow and not e2e" $(ARGS)
+
+e2e: .venv/installed-dev ## Build the images and train in real pods; see docs/testing.md
+	$(BIN)/pytest -m "e2e and not slow" tests/e2e $(ARGS)
+
+test-all: .venv/installed-dev ## Run every test, the slow ones and those with real pods too
+	$(BIN)/pytest $(ARGS)
+
+bench: .venv/installed-bench ## Run the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/installed-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+generate: | $(BIN)/rljob ## Write the CRD and the field reference from the spec's models
+	$(BIN)/python -m rljob_api.crd
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+$(BIN)/rljob: | $(BIN)/pip
+	$(INSTALL) .
+
+.venv/installed-%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	touch $@
