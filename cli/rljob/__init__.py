@@ -1,0 +1,1 @@
+"""The `rljob` command and the Python client."""

@@ -1,0 +1,198 @@
+"""From a spec to what it takes: pods, ranks, and a copy of each model for every layout that it runs in."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, cast
+
+from rljob_api.allocation import Allocation, Call, GenerationBackend, Layout, parse_allocation
+from rljob_api.backends import check_backend
+from rljob_api.errors import ManifestError
+from rljob_api.spec import RLJobSpec
+from rljob_api.spec.models import ModelSource, ModelSpec
+from rljob_api.spec.rewards import RewardSpec
+
+Role = Literal["actor", "reference", "critic", "reward"]
+
+_DEFAULT_DEVICES_PER_POD = 8
+# A role's training call comes first, so that its replica is the one that the others copy.
+_ROLE_CALLS: dict[Literal["actor", "critic", "reference"], tuple[Call, ...]] = {
+    "actor": ("actor_train", "actor_inf"),
+    "critic": ("critic_train", "critic_inf"),
+    "reference": ("ref_inf",),
+}
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One copy of a model on the trainer's devices, and the calls that it serves."""
+
+    name: str
+    role: Role
+    field: str  # where the manifest describes the model, for messages
+    model: ModelSpec
+    layout: Layout
+    backend: str
+    calls: tuple[Call, ...]
+    refreshed_from: str | None = None  # the trained replica whose weights it is given before it runs
+    adapters_off: str | None = None  # the LoRA replica that it is, with the adapters switched off
+    offloaded: bool = False  # kept in host memory between its calls
+
+    @property
+    def trained(self) -> bool:
+        return any(call.endswith("_train") for call in self.calls)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`layout.data` generators of `layout.tensor * layout.pipeline` devices each."""
+
+    backend: GenerationBackend
+    layout: Layout
+    decoupled: bool
+
+    @property
+    def devices_each(self) -> int:
+        return self.layout.tensor * self.layout.pipeline
+
+
+@dataclass(frozen=True)
+class Plan:
+    trainer_devices: int
+    devices_per_pod: int
+    replicas: tuple[Replica, ...]
+    generation: Generation | None
+    warnings: tuple[str, ...]
+
+    @property
+    def trainer_pods(self) -> int:
+        return self.trainer_devices // self.devices_per_pod
+
+    @property
+    def generation_replicas(self) -> int:
+        """Generation pods."""
+        return self.generation.layout.data if self.generation and self.generation.decoupled else 0
+
+    @property
+    def generation_devices(self) -> int:
+        return self.generation_replicas * self.generation.devices_each if self.generation else 0
+
+    def ranks_of_pod(self, pod: int) -> range:
+        return range(pod * self.devices_per_pod, (pod + 1) * self.devices_per_pod)
+
+
+def make_plan(spec: RLJobSpec) -> Plan:
+    """Raises ManifestError for a spec whose parts do not fit together."""
+    allocation = parse_allocation(spec.allocation)
+    generation = _plan_generation(spec, allocation)
+    replicas = _plan_replicas(spec, allocation)
+    warnings = [
+        warning
+        for replica in replicas
+        for warning in check_backend(replica.field, replica.backend, replica.layout, replica.model)
+    ]
+    groups = [replica.layout.tensor for replica in replicas]
+    if generation and not generation.decoupled:
+        groups.append(generation.devices_each)
+    return Plan(
+        trainer_devices=allocation.trainer_devices,
+        devices_per_pod=_devices_per_pod(spec.trainer.devices_per_pod, allocation.trainer_devices, groups),
+        replicas=tuple(replicas),
+        generation=generation,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | None:
+    chosen, decoupled = spec.generation, allocation.servers is not None
+    if not spec.algorithm.generates:
+        if decoupled or chosen.backend:
+            field = "allocation" if decoupled else "generation.backend"
+            raise ManifestError(
+                f"spec.{field}: {spec.algorithm.name} does not generate. Remove the generation backend."
+            )
+        return None
+    if not decoupled:
+        for field, is_set in (
+            ("generation.replicas", chosen.replicas is not None),
+            ("generation.weightSync", chosen.weight_sync != "http"),
+            ("algorithm.maxStaleness", spec.algorithm.max_staleness > 0),
+        ):
+            if is_set:
+                raise ManifestError(
+                    f"spec.{field}: it needs generation servers, and this allocation has none. "
+                    f"Remove it, or use an allocation such as hf.d1m1p1+d{allocation.trainer_devices}m1p1."
+                )
+    backend = _agree("spec.generation.backend", chosen.backend, allocation.generation_backend) or "hf"
+    if backend == "hf" and chosen.args:
+        raise ManifestError("spec.generation.args: the built-in generator takes none. They are for vllm and sglang.")
+    layout = allocation.servers or allocation.layout("actor_gen")
+    if backend == "hf":
+        layout = Layout(layout.data * layout.pipeline, layout.tensor)
+    if chosen.replicas is not None:
+        layout = replace(layout, data=chosen.replicas)
+    return Generation(cast(GenerationBackend, backend), layout, decoupled)
+
+
+def _plan_replicas(spec: RLJobSpec, allocation: Allocation) -> list[Replica]:
+    replicas: list[Replica] = []
+    for role, role_calls in _ROLE_CALLS.items():
+        by_layout: dict[Layout, list[Call]] = {}
+        for call in role_calls:
+            if call in spec.algorithm.model_calls:
+                by_layout.setdefault(allocation.layout(call), []).append(call)
+        model, field = spec.models.resolved(role), f"spec.models.{role}"
+        for copy, (layout, calls) in enumerate(by_layout.items()):
+            trained = calls[0].endswith("_train")
+            named = _agree(f"{field}.backend", model.backend, allocation.training_backend if trained else None)
+            # A copy only runs forward, so the options of the backend that trains the original do not apply to it.
+            backend = _default_backend(layout) if copy or not named else named
+            own = model.model_copy(update={"backend_options": {}, "lora": None}) if copy else model
+            name, original = (calls[0], role) if copy else (role, None)
+            replicas.append(Replica(name, role, field, own, layout, backend, tuple(calls), refreshed_from=original))
+    for index, reward in enumerate(spec.rewards):
+        if reward.type == "model":
+            replicas.append(_reward_replica(index, reward, allocation.layout("rew_inf")))
+    return [_place_frozen(replica, replicas, spec) for replica in replicas]
+
+
+def _reward_replica(index: int, reward: RewardSpec, layout: Layout) -> Replica:
+    model = ModelSpec.model_construct(**{name: getattr(reward, name) for name in (*ModelSource.model_fields, "dtype")})
+    name, field = f"reward/{reward.key}", f"spec.rewards[{index}]"
+    return Replica(name, "reward", field, model, layout, _default_backend(layout), ("rew_inf",))
+
+
+def _place_frozen(replica: Replica, replicas: list[Replica], spec: RLJobSpec) -> Replica:
+    if replica.trained or replica.refreshed_from:
+        return replica
+    actor = replicas[0]
+    if (
+        replica.role == "reference"
+        and not spec.models.reference
+        and actor.model.lora
+        and actor.layout == replica.layout
+    ):
+        return replace(replica, backend=actor.backend, adapters_off=actor.name)
+    return replace(replica, offloaded=True)
+
+
+def _default_backend(layout: Layout) -> str:
+    return "hf" if layout.devices == 1 else "fsdp"
+
+
+def _agree(field: str, in_field: str | None, in_allocation: str | None) -> str | None:
+    names = {name.removesuffix("_train") for name in (in_field, in_allocation) if name}
+    if len(names) > 1:
+        raise ManifestError(f"{field}: is {in_field}, but spec.allocation says {in_allocation}. Keep one of them.")
+    return names.pop() if names else None
+
+
+def _devices_per_pod(chosen: int | None, devices: int, groups: list[int]) -> int:
+    """A pod's size divides the trainer's devices, and holds whole tensor-parallel groups."""
+    sizes = [n for n in range(1, devices + 1) if devices % n == 0 and all(n % group == 0 for group in groups)]
+    if chosen is None:
+        return max((n for n in sizes if n <= _DEFAULT_DEVICES_PER_POD), default=sizes[0])
+    if min(chosen, devices) not in sizes:
+        raise ManifestError(
+            f"spec.trainer.devicesPerPod: {chosen} must divide the trainer's {devices} devices and keep each "
+            f"tensor-parallel group in one pod. Use one of: {', '.join(map(str, sizes[:12]))}."
+        )
+    return min(chosen, devices)

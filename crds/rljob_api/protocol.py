@@ -1,0 +1,83 @@
+"""What the control side (the operator or the local runner) and a worker tell each other."""
+
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+WorkerRole = Literal["trainer", "generation"]
+
+# A worker is `python -m rljob_worker`, in the job's working directory, with these in its environment.
+ASSIGNMENT_VARIABLE = "RLJOB_ASSIGNMENT"  # an Assignment as JSON
+TOKEN_VARIABLE = "RLJOB_TOKEN"  # opens every route; sent as `Authorization: Bearer`
+READ_TOKEN_VARIABLE = "RLJOB_READ_TOKEN"  # opens only the routes that report
+
+HTTP_PORT = 8000
+RENDEZVOUS_PORT = 29500
+
+HEALTH_ROUTE = "/healthz"  # no token; 200 while the process serves
+REPORT_ROUTE = "/report"  # a Report; both roles
+HISTORY_ROUTE = "/history"  # trainer 0: a JSON list of metrics.jsonl's lines after `?after=STEP`, 1000 at most
+SAMPLES_ROUTE = "/samples"  # trainer 0: a JSON list of samples.jsonl's lines for `?step=STEP`, or for the last step
+METRICS_ROUTE = "/metrics"  # Prometheus text; both roles
+
+
+class Message(BaseModel):
+    """Unknown fields pass, so that an operator and workers of different releases understand each other."""
+
+    model_config = ConfigDict(alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True)
+
+
+class Assignment(Message):
+    """One worker's part in a job."""
+
+    role: WorkerRole
+    job_name: str
+    job_uid: str  # a new job of the same name has another, and so never resumes the old one's checkpoints
+    spec_file: str  # `spec.as_written()` as JSON
+    index: int = 0  # which trainer pod or generation server
+    attempt: int = 0  # grows with every start of the trainer pods
+    accelerator: Literal["cpu", "cuda"] = "cpu"
+    threads: int | None = None  # for each device; None sizes them to the CPUs that the worker may use
+    output: str  # the job's output folder, as a path or an fsspec URI
+    job_outputs: dict[str, str] = {}  # the output folder of each job that `fromJob` names
+    scratch: str  # an empty local folder of this worker's own
+    outcome_file: str  # where the worker leaves its Outcome as JSON: the termination message in a pod
+    grace_seconds: float = 30.0  # between SIGTERM and SIGKILL
+    host: str = "127.0.0.1"  # the address to listen on
+    port: int = HTTP_PORT
+    advertised_host: str = "127.0.0.1"  # how other workers reach this one
+    weights_port: int = HTTP_PORT + 1  # where trainer 0 serves weights
+    rendezvous: str = ""  # `host:port` of this attempt's trainer 0
+    servers: list[str] = []  # `host:port` of generation servers; a host counts once for each address it resolves to
+
+
+class Report(Message):
+    """How a worker is doing."""
+
+    attempt: int = 0
+    step: int = 0
+    total_steps: int | None = None  # known once training has begun
+    metrics: dict[str, float] = {}  # the last step's
+    activity: str = ""  # what it is doing, in a few words
+    waiting_for_servers: bool = False
+    checkpoint_step: int | None = None
+    warnings: list[str] = []
+
+
+class Ending(StrEnum):
+    DONE = "done"
+    FAILED = "failed"  # a retry cannot mend it
+    RETRY = "retry"
+    PREEMPTED = "preempted"  # told to stop; does not count against backoffLimit
+
+
+class Outcome(Message):
+    """A worker's last words, at most 4096 bytes as JSON. A worker that leaves none was killed."""
+
+    ending: Ending
+    reason: str = ""  # CamelCase
+    message: str = ""
+    time: float = 0.0  # of the cause, as Unix time, to tell the first failure from those that followed it
+    report: Report | None = None

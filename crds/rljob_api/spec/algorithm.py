@@ -1,0 +1,150 @@
+"""`spec.algorithm`: which algorithm runs, its settings, and the model calls that it makes."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from rljob_api.allocation import Call
+from rljob_api.errors import suggest
+from rljob_api.spec.base import IMPORT_PATH_PATTERN, FieldError, Section
+
+# What one data row must hold.
+RowKind = Literal["prompt", "completion", "pair"]
+
+_ONLINE = {
+    "samples_per_prompt",
+    "kl_estimator",
+    "max_staleness",
+    "importance_weight_cap",
+    "mini_batches",
+    "update_epochs",
+    "entropy_coefficient",
+}
+_POLICY_GRADIENT = _ONLINE | {"kl_coefficient", "kl_placement", "clip_low", "clip_high", "loss_averaging"}
+# A setting that an algorithm would ignore is refused.
+SETTINGS: dict[str, set[str]] = {
+    "sft": {"loss_normalization"},
+    "dpo": {"beta"},
+    "rewardModel": set(),
+    "grpo": _POLICY_GRADIENT | {"advantage_scale", "baseline", "ratio_level", "mask_truncated", "resample_rounds"},
+    "ppo": _POLICY_GRADIENT | {"gamma", "gae_lambda", "value_clip", "normalize_rewards", "normalize_advantages"},
+    "onlineDpo": _ONLINE | {"beta"},
+    "eval": {"samples_per_prompt"},
+}
+_CALLS: dict[str, tuple[Call, ...]] = {
+    "sft": ("actor_train",),
+    "dpo": ("ref_inf", "actor_train"),
+    "rewardModel": ("actor_train",),
+    "grpo": ("actor_gen", "actor_inf", "actor_train"),
+    "ppo": ("actor_gen", "actor_inf", "critic_inf", "critic_train", "actor_train"),
+    "onlineDpo": ("actor_gen", "ref_inf", "actor_train"),
+    "eval": ("actor_gen",),
+}
+
+
+class AlgorithmSpec(Section):
+    name: str = Field(
+        max_length=512,
+        description="sft, dpo, rewardModel, grpo, ppo, onlineDpo, eval, or your own as `module:attribute`.",
+    )
+
+    samples_per_prompt: int = Field(8, ge=1, le=4096, description="Completions sampled for each data row.")
+    kl_coefficient: float = Field(
+        0.0, ge=0, description="Weight of the KL divergence from the reference model. 0 loads no reference."
+    )
+    kl_placement: Literal["loss", "reward"] | None = Field(
+        None, description="Where the KL term goes. Left out: loss for grpo, reward for ppo."
+    )
+    kl_estimator: Literal["k1", "k2", "k3"] | None = Field(
+        None, description="How KL is estimated from sampled tokens. Left out: k3 in the loss, k1 in the reward."
+    )
+    max_staleness: int = Field(
+        0, ge=0, le=64, description="How many steps generation may run ahead of training. 0 is synchronous."
+    )
+    importance_weight_cap: float = Field(
+        5.0, ge=1, description="Upper limit of the weight that corrects for sampling from an older policy."
+    )
+    mini_batches: int = Field(1, ge=1, description="Optimizer updates that each pass over a step's batch makes.")
+    update_epochs: int = Field(1, ge=1, description="Passes over each step's batch.")
+    entropy_coefficient: float = Field(0.0, ge=0, description="Weight of the entropy bonus.")
+    clip_low: float = Field(0.2, gt=0, le=1, description="The probability ratio is clipped at 1 minus this.")
+    clip_high: float | None = Field(
+        None, gt=0, description="The probability ratio is clipped at 1 plus this. Left out: clipLow."
+    )
+    loss_averaging: Literal["token", "sequence", "constant"] = Field(
+        "token",
+        description="Average over all tokens, within each sequence first, or over sequences times maxNewTokens.",
+    )
+
+    advantage_scale: Literal["group", "batch", "none"] = Field(
+        "group", description="grpo: whose standard deviation divides the advantages."
+    )
+    baseline: Literal["mean", "leaveOneOut"] = Field(
+        "mean", description="grpo: subtract the group's mean reward, or the mean of its other samples."
+    )
+    ratio_level: Literal["token", "sequence"] = Field(
+        "token", description="grpo: one probability ratio for each token, or one for each sequence."
+    )
+    mask_truncated: bool = Field(False, description="grpo: completions cut off at maxNewTokens get no loss.")
+    resample_rounds: int = Field(
+        0, ge=0, le=64, description="grpo: how often a step may draw further rows for groups with all-equal rewards."
+    )
+
+    gamma: float = Field(1.0, ge=0, le=1, description="ppo: the discount for each token.")
+    gae_lambda: float = Field(0.95, ge=0, le=1, description="ppo: lambda of generalised advantage estimation.")
+    value_clip: float = Field(0.2, gt=0, description="ppo: how far a value may move in a step before it is clipped.")
+    normalize_rewards: bool = Field(False, description="ppo: scale each step's rewards to mean 0 and variance 1.")
+    normalize_advantages: bool = Field(True, description="ppo: scale each step's advantages to mean 0 and variance 1.")
+
+    beta: float = Field(0.1, gt=0, description="dpo, onlineDpo: how strongly the policy is tied to the reference.")
+    loss_normalization: Literal["global", "perRank"] = Field(
+        "global", description="sft: average over the whole batch's tokens, or within each data-parallel rank first."
+    )
+
+    calls: list[Call] | None = Field(None, max_length=7, description="Your own algorithm: the model calls it makes.")
+    rows: RowKind | None = Field(
+        None,
+        description="Your own algorithm: what a data row holds. Left out: prompt if it generates, else completion.",
+    )
+    args: dict[str, Any] | None = Field(None, description="Your own algorithm: its settings.")
+
+    @property
+    def is_custom(self) -> bool:
+        return self.name not in SETTINGS
+
+    @property
+    def model_calls(self) -> tuple[Call, ...]:
+        """The calls that the algorithm makes, apart from those of `model` rewards."""
+        calls = tuple(self.calls or ()) if self.is_custom else _CALLS[self.name]
+        return (*calls, "ref_inf") if self.kl_coefficient > 0 and "ref_inf" not in calls else calls
+
+    @property
+    def generates(self) -> bool:
+        return "actor_gen" in self.model_calls
+
+    @property
+    def trains(self) -> bool:
+        return "actor_train" in self.model_calls
+
+    @property
+    def row_kind(self) -> RowKind:
+        if self.name in ("dpo", "rewardModel"):
+            return "pair"
+        return self.rows or ("prompt" if self.generates else "completion")
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        if self.is_custom:
+            if not re.match(IMPORT_PATH_PATTERN, self.name):
+                raise FieldError("name", f"unknown algorithm `{self.name}`. {suggest(self.name, SETTINGS)}")
+            if "actor_train" not in (self.calls or ()):
+                raise FieldError("calls", "list the calls of your algorithm, such as [actor_gen, actor_train].")
+            return self
+        for field in sorted(self.model_fields_set - SETTINGS[self.name] - {"name"}):
+            users = [name for name, settings in SETTINGS.items() if field in settings] or ["your own algorithms"]
+            raise FieldError(
+                to_camel(field), f"{self.name} has no such setting; remove it. It is for {', '.join(users)}."
+            )
+        return self

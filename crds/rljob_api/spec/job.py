@@ -1,0 +1,126 @@
+"""The whole manifest, and the rules that span its sections."""
+
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from rljob_api.allocation import MAX_ALLOCATION_LENGTH
+from rljob_api.spec.algorithm import AlgorithmSpec
+from rljob_api.spec.base import FieldError, Section
+from rljob_api.spec.checkpoint import CheckpointSpec, ResumeFrom
+from rljob_api.spec.data import DataSpec
+from rljob_api.spec.models import ModelsSpec
+from rljob_api.spec.monitoring import EvaluationSpec, HooksSpec, LoggingSpec, ReplaySpec
+from rljob_api.spec.pods import PodSettings
+from rljob_api.spec.rewards import RewardSpec
+from rljob_api.spec.sampling import SamplingSpec
+
+GROUP = "rljob.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "RLJob"
+PLURAL = "rljobs"
+
+# The name starts the names of Services and pod host names, which are DNS labels of at most 63 characters.
+MAX_NAME_LENGTH = 40
+NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+
+
+class RLJobSpec(PodSettings):
+    algorithm: AlgorithmSpec = Field(description="The algorithm and its settings.")
+    allocation: str = Field(
+        "d1m1p1",
+        max_length=MAX_ALLOCATION_LENGTH,
+        description="How many devices the job takes and how models are spread over them, such as vllm.d4m1p1+d2m2p1.",
+    )
+    models: ModelsSpec = Field(description="The actor and, where the algorithm needs them, a reference and a critic.")
+    rewards: list[RewardSpec] = Field([], max_length=32, description="Their weighted sum is a completion's reward.")
+    data: DataSpec = Field(description="The rows to train and evaluate on.")
+    sampling: SamplingSpec = Field(SamplingSpec(), description="How completions are drawn.")
+    steps: int | None = Field(None, ge=1, description="How many steps to train, in place of epochs.")
+    epochs: int | None = Field(None, ge=1, description="Passes over the data. With neither this nor steps: 1.")
+    batch_size: int = Field(8, ge=1, le=1 << 20, description="Data rows in each step, over all devices.")
+    max_tokens_per_micro_batch: int | None = Field(
+        None,
+        ge=1,
+        description="Tokens in one forward pass: it sets memory use and never the result. A longer sequence runs "
+        "alone. Left out: 16384 on a GPU, 1024 on a CPU.",
+    )
+    seed: int = Field(0, ge=0, lt=1 << 53, description="Decides the data order, the samples and any new weights.")
+    checkpoint: CheckpointSpec = Field(CheckpointSpec(), description="When checkpoints are taken and how many stay.")
+    resume_from: ResumeFrom | None = Field(None, description="Go on from another job's checkpoint.")
+    evaluation: EvaluationSpec = Field(EvaluationSpec(), description="How data.eval is evaluated.")
+    replay: ReplaySpec | None = Field(None, description="Train on earlier steps' rollouts too.")
+    hooks: HooksSpec = Field(HooksSpec(), description="Your functions, called around each step.")
+    logging: LoggingSpec = Field(LoggingSpec(), description="What is recorded beside metrics.jsonl.")
+    rehearsal: bool = Field(
+        False, description="Run a few steps of the whole job on tiny random models, to find mistakes in seconds."
+    )
+
+    @model_validator(mode="after")
+    def _check_length_and_data(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise FieldError("epochs", "steps is set too. Keep one of them.")
+        if not self.data.train and (self.algorithm.trains or not self.data.eval):
+            raise FieldError("data.train", "is required. Name at least one source, such as [{path: train.jsonl}].")
+        if self.evaluation.every_steps and not self.data.eval:
+            raise FieldError("evaluation.everySteps", "there is nothing to evaluate. Add a source to data.eval.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_what_the_algorithm_uses(self) -> Self:
+        algorithm, calls = self.algorithm, self.algorithm.model_calls
+        if algorithm.generates and not self.rewards:
+            raise FieldError("rewards", f"{algorithm.name} needs at least one, such as [{{type: math}}].")
+        for field in ("rewards", "sampling", "replay"):
+            if not algorithm.generates and field in self.model_fields_set and getattr(self, field):
+                raise FieldError(field, f"{algorithm.name} samples no completions. Remove it.")
+        if algorithm.generates and algorithm.trains and self.sampling.temperature == 0:
+            raise FieldError("sampling.temperature", "at 0 all samples are equal and nothing is learned. Raise it.")
+        if self.models.reference and "ref_inf" not in calls:
+            raise FieldError("models.reference", "nothing uses it. Remove it, or set algorithm.klCoefficient.")
+        if self.models.critic and not {"critic_inf", "critic_train"} & set(calls):
+            raise FieldError("models.critic", f"{algorithm.name} has no critic. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reward_names(self) -> Self:
+        keys = [reward.key for reward in self.rewards]
+        for index, key in enumerate(keys):
+            if key in keys[:index]:
+                raise FieldError(f"rewards[{index}].name", f"two rewards would be logged as `{key}`. Name them apart.")
+        return self
+
+
+class Metadata(Section):
+    """What we read of Kubernetes' object metadata. The rest is kept as it is."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = Field(None, pattern=NAME_PATTERN, max_length=MAX_NAME_LENGTH)
+    generate_name: str | None = Field(None, pattern=r"^[a-z][-a-z0-9]*$")
+    namespace: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _has_a_name(self) -> Self:
+        if not self.name and not self.generate_name:
+            raise FieldError("name", "is required. Give the job a name such as my-job.")
+        return self
+
+
+class RLJob(Section):
+    api_version: Literal["rljob.dev/v1alpha1"] = "rljob.dev/v1alpha1"
+    kind: Literal["RLJob"] = "RLJob"
+    metadata: Metadata
+    spec: RLJobSpec
+    status: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> str:
+        """The job's name, or the stem of the name that the API server will generate."""
+        return self.metadata.name or (self.metadata.generate_name or "").rstrip("-")
+
+    def as_written(self) -> dict[str, Any]:
+        return {"apiVersion": API_VERSION, "kind": KIND, **super().as_written()}

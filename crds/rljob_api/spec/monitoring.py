@@ -1,0 +1,35 @@
+"""What goes on around the training loop: evaluation, replay, hooks and logging."""
+
+from pydantic import Field
+
+from rljob_api.spec.base import ImportPath, Section
+
+
+class EvaluationSpec(Section):
+    every_steps: int | None = Field(None, ge=1, description="Evaluate before the first step and every so many steps.")
+    samples_per_prompt: int | None = Field(None, ge=1, le=4096, description="Completions for each evaluation row.")
+    temperature: float | None = Field(None, ge=0, description="Left out: sampling.temperature.")
+    post_process: ImportPath | None = Field(None, description="A function from the samples to further metrics.")
+
+
+class ReplaySpec(Section):
+    keep_steps: int = Field(ge=1, description="How many of the last steps' rollouts are kept.")
+    from_step: int = Field(1, ge=1, description="The first step whose rollouts are kept.")
+    select: ImportPath | None = Field(None, description="A function that chooses what is trained on.")
+
+
+class HooksSpec(Section):
+    before_step: ImportPath | None = Field(None, description="A function called before each step.")
+    after_step: ImportPath | None = Field(None, description="A function called after each step, with its metrics.")
+
+
+class WandbSpec(Section):
+    project: str = Field(min_length=1, max_length=128, description="The Weights & Biases project.")
+    entity: str | None = Field(None, max_length=128, description="The team or user that owns it.")
+
+
+class LoggingSpec(Section):
+    samples_per_step: int = Field(16, ge=0, le=4096, description="How many of a step's samples go to samples.jsonl.")
+    tensorboard: bool = Field(False, description="Also write metrics for TensorBoard.")
+    wandb: WandbSpec | None = Field(None, description="Also send metrics to Weights & Biases.")
+    profile_steps: list[int] = Field([], max_length=16, description="Steps to record a profiler trace of.")

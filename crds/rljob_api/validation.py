@@ -1,0 +1,131 @@
+"""Checks a manifest and says what is wrong in words that name the field and the fix."""
+
+import json
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rljob_api.errors import ManifestError, suggest
+from rljob_api.plan import make_plan
+from rljob_api.spec import RLJob, RLJobSpec
+from rljob_api.spec.base import IMPORT_PATH_PATTERN, FieldError
+from rljob_api.spec.job import NAME_PATTERN
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+_MAX_PROBLEMS = 20
+_EXPECTED = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "bool_type": "true or false",
+    "string_type": "text (put it in quotes)",
+    "list_type": "a list (start each item with `- `)",
+    "dict_type": "a mapping of names to values",
+    "model_type": "a mapping of fields",
+}
+_PATTERNS = {
+    NAME_PATTERN: "lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen",
+    IMPORT_PATH_PATTERN: "`module:attribute`, such as my_rewards:brevity",
+}
+
+
+def parse_job(document: Any) -> RLJob:
+    """The job of a manifest that `rljob plan` accepts."""
+    job = _validate(RLJob, document, ())
+    make_plan(job.spec)
+    return job
+
+
+def parse_spec(spec: Any) -> RLJobSpec:
+    """The same check for a manifest's `spec` alone."""
+    parsed = _validate(RLJobSpec, spec, ("spec",))
+    make_plan(parsed)
+    return parsed
+
+
+def _validate(model: type[_Model], value: Any, prefix: tuple[str, ...]) -> _Model:
+    try:
+        return model.model_validate(_without_nulls(model, value), by_alias=True, by_name=False)
+    except ValidationError as error:
+        # A misspelt field is the cause of the "required" that goes with it, so it comes first.
+        problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")[:_MAX_PROBLEMS]
+        raise ManifestError("\n".join(_describe(model, problem, prefix) for problem in problems)) from None
+
+
+def _without_nulls(model: type[BaseModel] | None, value: Any) -> Any:
+    """The API server drops a known field that is null, as if it had been left out."""
+    if model is not None and isinstance(value, list):
+        return [_without_nulls(model, item) for item in value]
+    if model is None or not isinstance(value, dict):
+        return value
+    fields = _fields(model)
+    return {
+        key: _without_nulls(fields.get(key), item)
+        for key, item in value.items()
+        if item is not None or key not in fields
+    }
+
+
+def _fields(model: type[BaseModel]) -> dict[str, type[BaseModel] | None]:
+    """Each field's name in YAML, with its section if it has one."""
+    return {field.alias or name: _section(field.annotation) for name, field in model.model_fields.items()}
+
+
+def _section(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section, get_args(annotation))), None)
+
+
+def _describe(model: type[BaseModel], problem: ErrorDetails, prefix: tuple[str, ...]) -> str:
+    location: tuple[str | int, ...] = (*prefix, *problem["loc"])
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        location = (*location, cause.field)
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in location).lstrip(".")
+    return f"{path or 'the manifest'}: {cause or _explain(model, problem)}"
+
+
+def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
+    kind, context = problem["type"], problem.get("ctx", {})
+    given = _quote(problem["input"])
+    if kind == "extra_forbidden":
+        return f"unknown field. {_suggest_field(model, problem['loc'])}"
+    if kind == "missing":
+        return "is required. Add it."
+    if kind == "literal_error":
+        choices = [choice.strip("' ") for choice in context["expected"].replace(" or ", ",").split(",")]
+        return f"cannot be {given}. {suggest(str(problem['input']), choices)}"
+    if kind in _EXPECTED:
+        quoted = isinstance(problem["input"], str) and kind in ("int_type", "float_type", "bool_type")
+        return f"must be {_EXPECTED[kind]}{', without quotes' if quoted else ''}, but is {given}."
+    if context.get("pattern") in _PATTERNS:
+        return f"must be {_PATTERNS[context['pattern']]}, but is {given}."
+    _, should, rule = problem["msg"].partition(" should ")
+    return f"must {rule}, but is {given}." if should else f"{problem['msg']}."
+
+
+def _suggest_field(model: type[BaseModel], location: tuple[str | int, ...]) -> str:
+    *parents, wrong = location
+    section: type[BaseModel] | None = model
+    for part in parents:
+        if section is not None and isinstance(part, str):
+            section = _fields(section)[part]
+    elsewhere = _find_field(RLJobSpec, str(wrong), "spec")
+    if len(elsewhere) == 1:
+        return f"It belongs at {elsewhere[0]}."
+    return suggest(str(wrong).replace("_", ""), _fields(section) if section else ())
+
+
+def _find_field(model: type[BaseModel], name: str, path: str) -> list[str]:
+    found = [f"{path}.{name}"] if name in _fields(model) else []
+    for field, section in _fields(model).items():
+        if section is not None and field not in ("reference", "critic"):
+            found += _find_field(section, name, f"{path}.{field}")
+    return found
+
+
+def _quote(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,1 @@
+"""The pod that turns RLJobs into pods, Services and storage."""

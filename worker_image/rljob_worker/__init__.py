@@ -1,0 +1,1 @@
+"""The programs inside trainer and generation pods."""

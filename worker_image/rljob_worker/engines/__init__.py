@@ -1,0 +1,1 @@
+"""Training backends, behind the one Engine interface."""

@@ -1,0 +1,67 @@
+"""The Engine interface. Every rank calls every method, with the same whole batch, and gets the same result."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from rljob_api.plan import Replica
+from rljob_worker.batch import Batch
+from rljob_worker.modeling.outputs import Head, Outputs, Wants
+
+# The loss of any part of a batch, as a weighted sum: the parts' losses add up to the whole's.
+Loss = Callable[[Batch, Outputs], Tensor]
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    replica: Replica
+    folder: Path  # the model's config and, unless they are random, its weights
+    head: Head
+    max_tokens: int  # in a micro-batch
+    seed: int = 0  # for new heads, adapters and random weights, which come out the same in every layout
+    temperature: float = 1.0  # divides the logits before log-probabilities and entropies
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    loss: float
+    outputs: Outputs  # the whole batch's, from before the update
+    grad_norm: float  # before clipping
+    updated: bool  # false if the gradient was not finite, which leaves weights and optimizer as they were
+
+
+class Engine(Protocol):
+    @property
+    def model_config(self) -> Any:
+        """The transformers config that goes with `weights()`."""
+
+    def forward(self, batch: Batch, wants: Wants = ...) -> Outputs:
+        """Without gradients. Outputs are float32, on the CPU and in the batch's order."""
+
+    def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = ...) -> TrainResult:
+        """One optimizer update."""
+
+    def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
+        """The indices of the sequences that each data-parallel rank would compute."""
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time, under their Hugging Face names: tied ones once, adapters merged."""
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Takes another engine's `weights()`. A missing or unknown name is an error."""
+
+    def state(self) -> dict[str, Any]:
+        """Trained weights and optimizer, for torch.distributed.checkpoint to save, or to load into."""
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        """Takes back a `state()` that a checkpoint was loaded into."""
+
+    def adapters_off(self) -> AbstractContextManager[None]:
+        """Inside it, a LoRA model computes as its base model."""
+
+    def offload(self) -> None:
+        """Moves a frozen model to host memory. Its next `forward` brings it back."""

@@ -1,0 +1,1 @@
+"""Runs a transformers model on packed sequences. Shared by the engines and the built-in generator."""

@@ -1,0 +1,53 @@
+"""The Rollouts interface. Every rank calls every method and gets the same result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from rljob_api.plan import Generation
+from rljob_api.protocol import Assignment
+from rljob_api.spec import RLJobSpec
+from rljob_worker.data.schedule import Schedule
+from rljob_worker.generation.base import Sampling
+from rljob_worker.ranks import Ranks
+from rljob_worker.records import Example, Group
+from rljob_worker.reporting import Reporter
+
+
+@dataclass(frozen=True)
+class RolloutsConfig:
+    spec: RLJobSpec
+    generation: Generation
+    assignment: Assignment
+    ranks: Ranks
+    reporter: Reporter
+    folder: Path  # the actor's config and tokenizer
+    sampling: Sampling
+    schedule: Schedule
+    weights: Callable[[], Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
+
+
+class Rollouts(Protocol):
+    """Groups come back scored by every reward but the `model` ones, which run on the trainer's devices."""
+
+    def publish(self, step: int) -> None:
+        """From now on, sample from the actor as it is, which has been trained for `step` steps."""
+
+    def take(self, step: int) -> list[Group]:
+        """The next batch of training rows with their samples. A step may take further batches, to resample."""
+
+    def sample(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
+        """Samples of other rows, such as held-out ones, from the published weights, in the examples' order."""
+
+    def metrics(self) -> dict[str, float]:
+        """What it has to add to metrics.jsonl since the last call."""
+
+    def state(self) -> dict[str, Any]:
+        """For a checkpoint, as JSON."""
+
+    def load_state(self, state: dict[str, Any]) -> None: ...
+
+    def close(self) -> None: ...
