@@ -1,0 +1,1 @@
+"""Weights on their way from the trainer to a folder or a generation server."""

@@ -1,0 +1,75 @@
+"""A stream of tensors to and from safetensors shards, in the layout that `from_pretrained` loads."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rljob_worker.weights.manifest import BrokenWeights, Manifest, describe_file
+
+INDEX_FILE = "model.safetensors.index.json"
+# A shard is held in host memory while it is written.
+SHARD_BYTES = 1 << 30
+
+
+def write_shards(
+    weights: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    dtype: torch.dtype | None = None,
+    shard_bytes: int = SHARD_BYTES,
+) -> Manifest:
+    """`dtype` applies to floating-point tensors. The manifest also covers the files that the folder already has."""
+    folder.mkdir(parents=True, exist_ok=True)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, shard in enumerate(_fill_shards(weights, dtype, shard_bytes), start=1):
+        name = f"model-{number:05}.safetensors"
+        save_file(shard, folder / name, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(shard, name))
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=1))
+    manifest = Manifest.of(folder)
+    manifest.write(folder)
+    return manifest
+
+
+def read_shards(folder: Path, check: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """Every shard is checked before the first tensor comes, so a broken folder is never loaded in part."""
+    manifest = Manifest.read(folder)
+    names = [name for name in manifest.files if name.endswith(".safetensors")]
+    for name in names if check else ():
+        if not (folder / name).is_file():
+            raise BrokenWeights(f"{folder / name} is missing.")
+        manifest.check(name, describe_file(folder / name))
+    return _tensors([folder / name for name in names])
+
+
+def _tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
+    for path in paths:
+        with safe_open(path, framework="pt") as shard:
+            for name in shard.offset_keys():
+                yield name, shard.get_tensor(name)
+
+
+def _fill_shards(
+    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype | None, shard_bytes: int
+) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in weights:
+        # A copy, since an engine may reuse the memory as soon as it is asked for the next tensor.
+        wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        own = tensor.detach().to("cpu", wanted, copy=True, memory_format=torch.contiguous_format)
+        if shard and size + own.nbytes > shard_bytes:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = own
+        size += own.nbytes
+    if shard:
+        yield shard
