@@ -39,9 +39,7 @@ def run(
         check=False,
     )
     if check and result.returncode:
-        raise CommandError(
-            f"{' '.join(words)} ended with {result.returncode}:\n{result.stdout}{result.stderr}"
-        )
+        raise CommandError(f"{' '.join(words)} ended with {result.returncode}:\n{result.stdout}{result.stderr}")
     return result
 
 
@@ -74,16 +72,12 @@ class Cluster:
 
     def get(self, *arguments: object, namespace: str = "") -> Any:
         """What `kubectl get` prints, parsed: one object, or a list under `items`."""
-        return json.loads(
-            self.kubectl("get", f"--namespace={namespace}", *arguments, "-ojson").stdout
-        )
+        return json.loads(self.kubectl("get", f"--namespace={namespace}", *arguments, "-ojson").stdout)
 
     def new_namespace(self, labels: dict[str, str] | None = None) -> str:
         """A namespace that takes pods at once: it has its default service account already."""
         name = f"test-{uuid.uuid4().hex[:8]}"
-        self.apply(
-            {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
-        )
+        self.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
         self.kubectl("wait", "-n", name, "--for=create", "serviceaccount/default", "--timeout=2m")
         return name
 

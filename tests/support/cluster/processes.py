@@ -11,14 +11,12 @@ from tests.support.cluster.programs import program
 from tests.support.cluster.waiting import wait_for
 
 # On Linux the kernel ends the servers even when the test run is killed.
-_DIE_WITH_PARENT = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
+DIE_WITH_PARENT = ["setpriv", "--pdeathsig=KILL"] if shutil.which("setpriv") else []
 
 
 def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [listener.getsockname()[1] for listener in listeners]
 
 
@@ -34,7 +32,7 @@ class Servers:
         arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
         with (self._folder / f"{name}.log").open("ab") as log:
             self._running[name] = subprocess.Popen(
-                [*_DIE_WITH_PARENT, program(name), *arguments],
+                [*DIE_WITH_PARENT, program(name), *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

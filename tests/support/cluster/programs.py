@@ -65,7 +65,5 @@ def _fetch(package: str) -> Path:
 
 
 async def _install(package: str, prefix: Path) -> None:
-    records = await rattler.solve(
-        ["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect()
-    )
+    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)

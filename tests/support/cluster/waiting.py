@@ -7,9 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def wait_for(
-    condition: Callable[[], T | None], what: str, timeout: float = 120, interval: float = 0.25
-) -> T:
+def wait_for(condition: Callable[[], T | None], what: str, timeout: float = 120, interval: float = 0.25) -> T:
     """Call `condition` until it gives something true, and return that."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -1,0 +1,134 @@
+"""A real one-node cluster that runs pods, without a container engine or an image registry.
+
+`python -m tests.support.cluster.node FOLDER` keeps one up until it is interrupted.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.cluster import node_init
+from tests.support.cluster.client import Cluster, run
+from tests.support.cluster.images import ROOT, Buildah
+from tests.support.cluster.processes import DIE_WITH_PARENT
+from tests.support.cluster.programs import program, unavailable
+from tests.support.cluster.waiting import wait_for
+
+_FETCHED = ("etcd", "kube-apiserver", "kubelet", "kubectl", "coredns")
+_INSTALLED = ("containerd", "ctr", "runc", "ip", "iptables", "conntrack", "unshare", "nsenter")
+_NAMESPACES = ("--net", "--mount", "--pid", "--uts", "--ipc")
+_SPARE_VOLUMES = 8
+
+
+class Node(Cluster):
+    """The running node whose state and logs are in `folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        pid = (folder / "pid").read_text()
+        super().__init__(folder / "kubeconfig", enter=["nsenter", f"--target={pid}", "--net"])
+
+    def load(self, image: str) -> None:
+        """Hand the node an image that buildah built, leaving out the layers that it has."""
+        layout, ctr = self.folder / "images", node_init.ctr(self.folder)
+        (layout / "index.json").unlink(missing_ok=True)
+        Buildah().export(image, layout)
+        known = run(*ctr, "content", "list", "--quiet").stdout.replace("sha256:", "").split()
+        pack = ["tar", "-C", layout, *(f"--exclude={digest}" for digest in known), "-c", "."]
+        with subprocess.Popen(pack, stdout=subprocess.PIPE) as archive:
+            subprocess.run([*ctr, "images", "import", "-"], stdin=archive.stdout, check=True)
+
+    def stock_volumes(self) -> None:
+        """Keep some volumes free for claims to bind to, as the node has no provisioner."""
+        volumes = self.get("persistentvolumes")["items"]
+        free = sum("claimRef" not in volume["spec"] for volume in volumes)
+        if new := [self._new_volume() for _ in range(_SPARE_VOLUMES - free)]:
+            self.apply(*new)
+
+    def _new_volume(self) -> dict[str, object]:
+        path = self.folder / "volumes" / f"volume-{uuid.uuid4().hex[:8]}"
+        path.mkdir(parents=True)
+        path.chmod(0o777)  # The kubelet applies no fsGroup to a host path.
+        return {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": path.name},
+            "spec": {
+                "capacity": {"storage": "10Ti"},
+                "accessModes": ["ReadWriteOnce", "ReadWriteMany"],
+                "hostPath": {"path": str(path)},
+            },
+        }
+
+
+@contextmanager
+def running_node(folder: Path) -> Iterator[Node]:
+    """Start a node in a new folder. Afterwards only the logs remain."""
+    if reason := _obstacle():
+        unavailable(f"this machine cannot run a node: {reason}; see docs/testing.md")
+    for name in _FETCHED:  # There is no network inside.
+        program(name)
+    folder.mkdir(mode=0o700)
+    cgroups = [] if node_init.has_unified_cgroups() else ["--cgroup"]
+    unshare = ["unshare", *_NAMESPACES, *cgroups, "--fork", "--kill-child", "--mount-proc"]
+    with (folder / "init.log").open("wb") as log:
+        outer = subprocess.Popen(
+            [*DIE_WITH_PARENT, *unshare, sys.executable, "-m", node_init.__name__, folder],
+            cwd=ROOT,
+            env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    try:
+        wait_for(lambda: (folder / "ready").exists() or outer.poll() is not None, "the node", 600)
+        if outer.poll() is not None:
+            raise RuntimeError(f"the node did not start:\n{(folder / 'init.log').read_text()}")
+        (folder / "pid").write_text(str(outer.pid))
+        yield Node(folder)
+    finally:
+        outer.kill()
+        outer.wait()
+        _clean_up(folder)
+
+
+def _obstacle() -> str | None:
+    if sys.platform != "linux" or os.geteuid() != 0:
+        return "it needs root on Linux"
+    missing = [name for name in _INSTALLED if not shutil.which(name)]
+    missing += [str(path) for path in (node_init.BUSYBOX, node_init.CNI_PLUGINS) if not path.exists()]
+    if missing:
+        return f"it needs {', '.join(missing)}"
+    if refusal := run("unshare", *_NAMESPACES, "--fork", "true", check=False).stderr:
+        return refusal.strip()
+    if node_init.has_unified_cgroups():
+        offered, enabled = (
+            set((node_init.CGROUPS / f"cgroup.{name}").read_text().split())
+            for name in ("controllers", "subtree_control")
+        )
+        if off := ({"cpu", "cpuset", "hugetlb", "io", "memory", "pids"} & offered) - enabled:
+            return f"enable {', '.join(sorted(off))} in {node_init.CGROUPS}/cgroup.subtree_control"
+    return None
+
+
+def _clean_up(folder: Path) -> None:
+    groups = f"*/{node_init.cgroup_name(folder)}*"
+    remove = ("find", node_init.CGROUPS, "-depth", "-type", "d", "-path", groups, "-delete")
+    # A group can go only when its last process has.
+    wait_for(lambda: run(*remove, check=False).returncode == 0, "the node's pods to end")
+    for path in folder.iterdir():
+        if path.is_dir():
+            shutil.rmtree(path)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), running_node(Path(sys.argv[1]).resolve()) as node:
+        print(f"export RLJOB_E2E_NODE={node.folder}", flush=True)
+        signal.pause()
