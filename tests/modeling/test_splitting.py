@@ -1,0 +1,49 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rljob_worker.batch import Batch
+from rljob_worker.modeling.outputs import Outputs
+from rljob_worker.modeling.packing import pack, pad
+from rljob_worker.modeling.splitting import join, split
+from tests.support.tiny import random_groups
+
+shapes = st.lists(
+    st.tuples(st.integers(1, 12), st.lists(st.integers(0, 12), min_size=1, max_size=5)).map(lambda s: (s[0], *s[1])),
+    min_size=1,
+    max_size=6,
+)
+
+
+@given(shapes, st.integers(1, 5), st.integers(1, 60), st.booleans(), st.booleans())
+def test_micro_batches_cover_the_batch_within_the_budget(shapes, ranks, budget, whole_groups, packed):
+    batch = Batch.of(random_groups(shapes), whole_groups)
+    shares = split(batch, "language", ranks, budget, packed)
+    micro_batches = [micro_batch for share in shares for micro_batch in share]
+
+    assert len(shares) == ranks
+    assert sorted(index for micro_batch in micro_batches for index in micro_batch) == list(range(len(batch)))
+    for micro_batch in micro_batches:
+        part = batch.select(micro_batch)
+        indivisible = len(part.group_members()) == 1 if whole_groups else len(part) == 1
+        assert indivisible or (pack if packed else pad)(part, "language").tokens.numel() <= budget
+        if whole_groups:
+            assert len(part) == int(torch.isin(batch.groups, part.groups).sum())
+
+
+@given(shapes, st.integers(1, 4), st.integers(1, 40))
+def test_joined_outputs_are_in_the_batchs_order(shapes, ranks, budget):
+    def outputs(part):
+        return Outputs(logprobs=part.tokens[part.loss_mask].float(), scores=part.lengths[:, None].float())
+
+    batch = Batch.of(random_groups(shapes))
+    micro_batches = [micro_batch for share in split(batch, "score", ranks, budget) for micro_batch in share]
+    joined = join(batch, [(micro_batch, outputs(batch.select(micro_batch))) for micro_batch in micro_batches])
+
+    assert torch.equal(joined.logprobs, outputs(batch).logprobs)
+    assert torch.equal(joined.scores, outputs(batch).scores)
+
+
+def test_one_large_group_is_spread_over_the_ranks():
+    shares = split(Batch.of(random_groups([(4, *[20] * 8)])), "language", 2, 10_000)
+    assert [sum(map(len, share)) for share in shares] == [4, 4]

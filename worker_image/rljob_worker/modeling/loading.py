@@ -1,0 +1,92 @@
+"""Opens a model's folder with transformers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from rljob_api.errors import UserError
+from rljob_worker.modeling.attention import ATTENTION
+from rljob_worker.modeling.outputs import Head
+
+# Tokens meet only in attention, which goes through our function, and the logits are one matrix product.
+PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
+
+transformers.logging.disable_progress_bar()
+
+
+def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    with _explained(folder, "config"):
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    with _explained(folder, "tokenizer"):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def load_model(folder: Path, head: Head, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The whole model on the CPU, without dropout. A head that the folder lacks starts from torch's random state."""
+    config = with_head(load_config(folder, trust_remote_code), head)
+    with _explained(folder, "weights"):
+        model = model_class(head).from_pretrained(
+            folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
+        )
+    return model.eval()
+
+
+def model_class(head: Head) -> Any:
+    return transformers.AutoModelForCausalLM if head == "language" else transformers.AutoModelForSequenceClassification
+
+
+def with_head(config: Any, head: Head) -> Any:
+    """A model that is not a classifier yet gets one output."""
+    if head != "language" and not any(name.endswith("Classification") for name in config.architectures or ()):
+        config.num_labels = 1
+    return config
+
+
+def can_pack(config: Any) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    # These scale by the longest sequence in the pass, so a neighbour would change the result.
+    by_length = rope.get("rope_type") in ("dynamic", "longrope")
+    return config.model_type in PACKABLE and not by_length and type(config).__module__.startswith("transformers.")
+
+
+def attention_argument(config: Any) -> dict[str, str]:
+    return {"attn_implementation": ATTENTION} if can_pack(config) else {}
+
+
+def context_length(config: Any) -> int | None:
+    length: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length
+
+
+def compute_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
+    chosen: torch.dtype = getattr(torch, dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    return chosen
+
+
+def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """What a model saves, with a tied tensor only under its first name."""
+    seen: set[int] = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            yield name, tensor.detach()
+
+
+@contextmanager
+def _explained(folder: Path, part: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None):
+            raise  # the system's own errors may pass with a retry
+        remote = "trust_remote_code" in str(error)
+        cause = "it needs code of its own. Set trustRemoteCode: true if you trust it." if remote else str(error)
+        raise UserError(f"cannot load the {part} of the model in {folder}: {cause}", "InvalidModel") from None

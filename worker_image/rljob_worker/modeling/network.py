@@ -1,0 +1,50 @@
+"""A transformers model with one of our heads."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from rljob_worker.batch import Batch
+from rljob_worker.modeling.head import language_outputs, outputs_from_logits
+from rljob_worker.modeling.loading import can_pack
+from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
+from rljob_worker.modeling.packing import Pack, pack, pad
+
+
+class Network(nn.Module):
+    """An architecture that cannot be packed runs padded, through its own attention and output layer."""
+
+    def __init__(self, model: Any, head: Head, temperature: float = 1.0) -> None:
+        super().__init__()
+        self.model = model
+        self.head = head
+        self.temperature = temperature
+        self.packs = can_pack(model.config)
+
+    def lay_out(self, micro_batch: Batch) -> Pack:
+        return (pack if self.packs else pad)(micro_batch, self.head)
+
+    def forward(self, inputs: Pack, wants: Wants = LOGPROBS_ONLY) -> Outputs:
+        if self.head == "language" and not self.packs:
+            logits = self.model(**_arguments(inputs), use_cache=False).logits.flatten(0, 1)[inputs.reads]
+            return outputs_from_logits(logits, inputs.targets, self.temperature, wants)
+        if self.head == "score" and not hasattr(self.model, "score"):
+            # An encoder, which pools in a way of its own.
+            return Outputs(scores=self.model(**_arguments(inputs)).logits.float())
+        hidden = self.model.base_model(**_arguments(inputs), use_cache=False).last_hidden_state
+        return self.read(hidden, inputs, wants)
+
+    def read(self, hidden: Tensor, inputs: Pack, wants: Wants) -> Outputs:
+        """Applies the head to the last layer's hidden states."""
+        states = hidden.flatten(0, 1).index_select(0, inputs.reads)
+        if self.head == "language":
+            weight = self.model.get_output_embeddings().weight
+            return language_outputs(states, weight, inputs.targets, self.temperature, wants)
+        numbers = self.model.score(states).float()
+        return Outputs(values=numbers[:, 0]) if self.head == "value" else Outputs(scores=numbers)
+
+
+def _arguments(inputs: Pack) -> dict[str, Any]:
+    if inputs.segments is None:
+        return {"input_ids": inputs.tokens, "attention_mask": inputs.padding_mask}
+    return {"input_ids": inputs.tokens, "position_ids": inputs.positions, "segments": inputs.segments}
