@@ -1,42 +1,203 @@
 """The parts of the spec that concern pods, storage and the life cycle."""
 
-from typing import Any
+import json
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, model_validator
 
-from rljob_api.spec.base import Section
+from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.generation import GeneratorSpec
+
+MAX_TEMPLATE_BYTES = 64 << 10
+WORKER_CONTAINER = "worker"
+# Marks the few fields that may be changed after the job is created. The CRD refuses a change to any other.
+MUTABLE: dict[str, Any] = {"mutable": True}
+_MAX_SECONDS = 1 << 31
+
+
+def _shaped(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"must be {what}.")
+        return text
+
+    return AfterValidator(check)
+
+
+ObjectName = Annotated[
+    str,
+    Field(max_length=253),
+    _shaped(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "a Kubernetes name: lower-case letters, digits, hyphens and dots"),
+]
+Quantity = Annotated[str, Field(max_length=32), _shaped(r"[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?", "a size, as in 50Gi")]
+Requirement = Annotated[str, Field(max_length=512), _shaped(r"[^-\s][^\r\n]*", "one requirement, as in sympy==1.13.3")]
+Accelerator = Annotated[
+    str, Field(max_length=253), _shaped(r"cpu|[a-z0-9.-]+/[\w.-]+", "cpu, or a resource name such as nvidia.com/gpu")
+]
+StorageUri = Annotated[
+    str,
+    Field(max_length=1024),
+    _shaped(r"[a-z][a-z0-9+]*://[^\s?#:]+", "a URI such as s3://bucket/runs. Give credentials through envFrom"),
+]
+
+
+def _check_template(template: dict[str, Any]) -> dict[str, Any]:
+    if len(json.dumps(template, default=str)) > MAX_TEMPLATE_BYTES:
+        raise ValueError(f"is larger than {MAX_TEMPLATE_BYTES >> 10} KiB. Keep scripts and data in `files`.")
+    for key, value in template.items():
+        if key not in ("metadata", "spec") or not isinstance(value, dict):
+            raise FieldError(key, "a pod template holds only the mappings `metadata` and `spec`. Move it into one.")
+    containers = template.get("spec", {}).get("containers") or []
+    if not isinstance(containers, list) or not all(isinstance(each, dict) and "name" in each for each in containers):
+        raise FieldError("spec.containers", f"must be a list of containers with names. Ours is `{WORKER_CONTAINER}`.")
+    for index, container in enumerate(containers):
+        if container["name"] != WORKER_CONTAINER and "image" not in container:
+            fix = f"Name it `{WORKER_CONTAINER}` to change ours, or give it an image."
+            raise FieldError(f"spec.containers[{index}].name", f"it would add a container with no image. {fix}")
+    return template
+
+
+Template = Annotated[dict[str, Any], AfterValidator(_check_template)]
+_TEMPLATE = f"A pod template laid over the defaults, with lists merged by name. Our container is `{WORKER_CONTAINER}`."
 
 
 class TrainerSpec(Section):
     devices_per_pod: int | None = Field(
         None, ge=1, le=1024, description="Devices in each trainer pod. Left out: as many as fit evenly, up to 8."
     )
-    template: dict[str, Any] = Field({}, description="A pod template laid over the defaults.")
+    profile: ObjectName | None = Field(None, description="A hardware profile, in place of the job's.")
+    template: Template = Field({}, description=_TEMPLATE)
 
 
 class GenerationSpec(GeneratorSpec):
-    replicas: int | None = Field(None, ge=0, le=4096, description="Generation servers. Overrides the allocation's d.")
-    template: dict[str, Any] = Field({}, description="A pod template laid over the defaults.")
+    replicas: int | None = Field(
+        None,
+        ge=0,
+        le=4096,
+        description="Generation servers. Overrides the allocation's d, and is what `kubectl scale` sets.",
+        json_schema_extra=MUTABLE,
+    )
+    profile: ObjectName | None = Field(None, description="A hardware profile, in place of the job's.")
+    template: Template = Field({}, description=_TEMPLATE)
 
 
 class StorageSpec(Section):
-    claim_name: str | None = Field(None, description="An existing PersistentVolumeClaim.")
-    size: str | None = Field(None, description="The size of the claim that the operator makes.")
-    storage_class_name: str | None = Field(None, description="That claim's storage class.")
-    access_modes: list[str] | None = Field(None, description="That claim's access modes.")
-    uri: str | None = Field(None, description="Object storage, such as s3://bucket/runs.")
+    claim_name: ObjectName | None = Field(None, description="An existing PersistentVolumeClaim.")
+    size: Quantity | None = Field(
+        None, description="The size of a claim that the operator makes. Left out: the chart's."
+    )
+    storage_class_name: str | None = Field(None, max_length=253, description="That claim's storage class.")
+    access_modes: list[Literal["ReadWriteOnce", "ReadWriteMany", "ReadWriteOncePod"]] | None = Field(
+        None, min_length=1, max_length=3, description="That claim's access modes. Left out: the chart's."
+    )
+    uri: StorageUri | None = Field(None, description="Object storage, such as s3://bucket/runs.")
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        given = list(self.as_written())
+        for field in ("claimName", "uri"):
+            if field in given and len(given) > 1:
+                other = next(name for name in given if name != field)
+                raise FieldError(other, f"{field} is set too, and then no claim is made. Keep one of them.")
+        return self
+
+
+class SchedulingSpec(Section):
+    scheduler: Literal["none", "kueue", "volcano", "scheduler-plugins"] | None = Field(
+        None, description="What admits the trainer pods, all together. Left out: the chart's."
+    )
+    queue: ObjectName | None = Field(None, description="Kueue's LocalQueue, or Volcano's Queue.")
+    priority_class_name: ObjectName | None = Field(None, description="The PriorityClass of the job's pods.")
+
+
+class NameReference(Section):
+    name: ObjectName = Field(description="The name of a Secret in the job's namespace.")
 
 
 class PodSettings(Section):
     """The top-level fields of the spec that say how a job runs, as opposed to what it trains."""
 
-    accelerator: str | None = Field(None, description="The resource name of a device, such as nvidia.com/gpu, or cpu.")
+    accelerator: Accelerator | None = Field(
+        None,
+        description="The resource name of a device, such as nvidia.com/gpu, or cpu. "
+        "Left out: the chart's, and under `rljob run` what is there.",
+    )
+    profile: ObjectName | None = Field(None, description="One of the chart's hardware profiles.")
     trainer: TrainerSpec = Field(TrainerSpec(), description="The trainer pods.")
     generation: GenerationSpec = Field(GenerationSpec(), description="What generates, and its pods.")
-    storage: StorageSpec = Field(StorageSpec(), description="Where the output folder is.")
-    files: list[str] = Field([], max_length=32, description="ConfigMaps laid out in the working directory.")
+    scheduling: SchedulingSpec = Field(SchedulingSpec(), description="The job's queue and priority.")
+    storage: StorageSpec = Field(
+        StorageSpec(), description="Where the output folder is. Left out: a new claim, which outlives the job."
+    )
+    files: list[ObjectName] = Field(
+        [], max_length=32, description="ConfigMaps laid out in the working directory, as they are at the first start."
+    )
+    packages: list[Requirement] = Field(
+        [], max_length=64, description="Python packages that each trainer installs with pip before it starts."
+    )
+    image: str | None = Field(
+        None, min_length=1, max_length=512, description="The worker image. Left out: the chart's."
+    )
+    image_pull_secrets: list[NameReference] = Field([], max_length=16, description="Secrets for private registries.")
+    service_account_name: ObjectName | None = Field(
+        None, description="The pods' service account, for a cloud identity. They get no Kubernetes token."
+    )
     env: list[dict[str, Any]] = Field([], max_length=256, description="Environment variables, as on a container.")
-    suspend: bool = Field(False, description="Checkpoint and stop all pods until this is false again.")
-    backoff_limit: int = Field(3, ge=0, description="How often the trainer is restarted after a failure.")
+    env_from: list[dict[str, Any]] = Field(
+        [], max_length=32, description="Secrets and ConfigMaps to take variables from, as on a container."
+    )
+    suspend: bool = Field(
+        False, description="Checkpoint and stop all pods until this is false again.", json_schema_extra=MUTABLE
+    )
+    backoff_limit: int = Field(
+        3,
+        ge=0,
+        description="How often the trainer is restarted after a failure. Preemptions do not count.",
+        json_schema_extra=MUTABLE,
+    )
+    active_deadline_seconds: int | None = Field(
+        None,
+        ge=1,
+        le=_MAX_SECONDS,
+        description="Fail the job this long after it started or was last resumed.",
+        json_schema_extra=MUTABLE,
+    )
+    ttl_seconds_after_finished: int | None = Field(
+        None,
+        ge=0,
+        le=_MAX_SECONDS,
+        description="Delete the job, but not its storage, this long after it has finished.",
+        json_schema_extra=MUTABLE,
+    )
+    startup_deadline_seconds: int = Field(
+        3600,
+        ge=1,
+        le=_MAX_SECONDS,
+        description="An attempt fails if its pods are not all up this long after the first of them got a node.",
+        json_schema_extra=MUTABLE,
+    )
+    unresponsive_seconds: int = Field(
+        120,
+        ge=1,
+        le=_MAX_SECONDS,
+        description="A worker has failed when it has not answered for this long.",
+        json_schema_extra=MUTABLE,
+    )
     stall_seconds: int = Field(1800, ge=1, description="Restart the trainer after this long without progress.")
+
+    @model_validator(mode="after")
+    def _check_environment(self) -> Self:
+        for index, variable in enumerate(self.env):
+            if not isinstance(variable.get("name"), str) or set(variable) - {"name", "value", "valueFrom"}:
+                raise FieldError(f"env[{index}]", "must have a name, and a value or valueFrom, as on a container.")
+            if not isinstance(variable.get("value") or "", str) or variable.get("value") == 0:
+                raise FieldError(f"env[{index}].value", "must be text. Put it in quotes.")
+        for index, source in enumerate(self.env_from):
+            references = [value for key, value in source.items() if key != "prefix"]
+            named = len(references) == 1 and isinstance(references[0], dict) and "name" in references[0]
+            if not named or not {"secretRef", "configMapRef"} & set(source):
+                raise FieldError(
+                    f"envFrom[{index}]", "must be `secretRef: {name: ...}` or `configMapRef: {name: ...}`."
+                )
+        return self

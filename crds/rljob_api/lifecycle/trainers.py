@@ -1,0 +1,139 @@
+"""The trainer's attempts. Its pods start together, and when one ends they all start again."""
+
+import math
+
+from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of
+from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
+from rljob_api.plan import Plan
+from rljob_api.protocol import Ending, Outcome, Report
+from rljob_api.status import Phase, Progress
+
+# When one trainer fails its peers follow. This long is given to them, to learn which of them was first.
+SETTLE_SECONDS = 10
+_MAX_METRICS = 64
+_MAX_WARNINGS = 16
+_REMOVED = Outcome(ending=Ending.PREEMPTED, reason="Deleted", message="was removed.")
+
+
+def note_progress(turn: Turn, plan: Plan) -> None:
+    status = turn.status
+    # Between attempts, the one that is stopping still tells of its last checkpoint.
+    report = _report(turn, status.attempt - (status.attempt_start_time is None))
+    if report is None:
+        status.warnings = status.warnings or list(plan.warnings)
+        return
+    warnings = dict.fromkeys((*plan.warnings, *report.warnings[-_MAX_WARNINGS:]))
+    status.warnings = [warning[: MAX_MESSAGE_LENGTH // 4] for warning in warnings]
+    if report.total_steps is not None:
+        finite = [(name, value) for name, value in report.metrics.items() if math.isfinite(value) and len(name) <= 128]
+        status.progress = Progress(
+            step=report.step,
+            total_steps=report.total_steps,
+            metrics={name: float(f"{value:.6g}") for name, value in finite[:_MAX_METRICS]} or status.progress.metrics,
+            checkpoint_step=report.checkpoint_step,
+        )
+    status.progress.activity = report.activity[:256]
+
+
+def judge_attempt(turn: Turn, plan: Plan) -> None:
+    """Ends the attempt, and perhaps the job, if one of its trainers has ended."""
+    trainers = _current(turn)
+    troubles = _troubles(turn, plan, trainers)
+    succeeded = 0 in trainers and trainers[0].done
+    if not troubles and not succeeded:
+        return
+    ends = [
+        worker.ended_at for number, worker in trainers.items() if worker.ended_at is not None and number in troubles
+    ]
+    first_end = trainers[0].ended_at if succeeded else min(ends, default=None)
+    others_run = any(worker.up and worker.ended_at is None for worker in trainers.values())
+    if others_run and first_end is not None and not turn.reached(first_end + SETTLE_SECONDS):
+        return
+    if succeeded:
+        turn.enter(Phase.SUCCEEDED, Cause("Completed", f"Finished at step {turn.status.progress.step}."))
+        return
+    number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
+    outcome = troubles[number]
+    _restart_or_fail(turn, outcome.ending, cause_of(WorkerId("trainer", number, turn.status.attempt), outcome))
+
+
+def close_attempt(turn: Turn) -> None:
+    if turn.status.attempt_start_time is not None:
+        turn.status.attempt += 1
+        turn.status.attempt_start_time = None
+
+
+def open_attempt(turn: Turn, obstacle: Obstacle | None) -> None:
+    """Starts the next attempt, once the last has stopped and the delay is over."""
+    status = turn.status
+    stopping = any([turn.may_be_running(worker) for worker in turn.of_role("trainer")])  # noqa: C419 (each sets a wake-up)
+    if stopping or (status.retry_time is not None and not turn.reached(status.retry_time)):
+        if status.phase is not Phase.RESTARTING:
+            turn.enter(Phase.PENDING, Cause("Stopping", "Waiting for the last attempt's trainers to stop."))
+    elif obstacle:
+        turn.enter(Phase.PENDING, obstacle.cause)
+    else:
+        status.attempt_start_time, status.retry_time, status.phase = int(turn.now), None, Phase.PENDING
+        status.progress.activity = ""
+
+
+def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
+    status, trainers = turn.status, _current(turn)
+    # Only a pending attempt may still gain a trainer: later, its peers would have met another under its name.
+    numbers = range(plan.trainer_pods) if status.phase is Phase.PENDING else trainers
+    turn.wanted |= {WorkerId("trainer", number, status.attempt) for number in numbers}
+    report = _report(turn, status.attempt)
+    waiting = next((worker.waiting for worker in trainers.values() if worker.waiting), None)
+    launched = len(trainers) == plan.trainer_pods and any(worker.up for worker in trainers.values())
+    if status.phase is Phase.PENDING and not launched:
+        default = Cause("Scheduling", "Waiting for the trainer to be scheduled and started.")
+        turn.enter(Phase.PENDING, obstacle.cause if obstacle else waiting or default)
+    elif report and report.waiting_for_servers:
+        phase = Phase.RUNNING if report.total_steps is not None or status.phase is Phase.RUNNING else Phase.STARTING
+        servers = status.condition("ServersReady")
+        why = servers.message if servers and servers.status == "False" else ""
+        turn.enter(phase, Cause("WaitingForServers", f"The trainer is waiting for a generation server. {why}".strip()))
+    elif report and report.total_steps is not None:
+        turn.enter(Phase.RUNNING, Cause("Training", "The trainer is running."))
+    elif status.phase is not Phase.RUNNING:
+        turn.enter(Phase.STARTING, waiting or Cause("Loading", "The trainer is loading its models and data."))
+
+
+def _current(turn: Turn) -> dict[int, Worker]:
+    return {worker.id.number: worker for worker in turn.of_role("trainer") if worker.id.attempt == turn.status.attempt}
+
+
+def _report(turn: Turn, attempt: int) -> Report | None:
+    leader = next((worker for worker in turn.workers if worker.id == ("trainer", 0, attempt)), None)
+    return leader and ((leader.outcome and leader.outcome.report) or leader.report)
+
+
+def _troubles(turn: Turn, plan: Plan, trainers: dict[int, Worker]) -> dict[int, Outcome]:
+    # Time in a queue does not count: the start-up deadline runs from when the first trainer got a machine.
+    first_placed = min((worker.placed_at for worker in trainers.values() if worker.placed_at is not None), default=None)
+    troubles = {}
+    for number in range(plan.trainer_pods):
+        worker = trainers.get(number)
+        if worker is None:
+            if turn.status.phase is not Phase.PENDING:
+                troubles[number] = _REMOVED
+        elif not worker.done and (outcome := turn.trouble(worker) or turn.late_start(worker, first_placed)):
+            troubles[number] = outcome
+    return troubles
+
+
+def _restart_or_fail(turn: Turn, ending: Ending, cause: Cause) -> None:
+    status, limit = turn.status, turn.spec.backoff_limit
+    if ending is not Ending.PREEMPTED:
+        status.failures += 1
+        status.last_failure = turn.failure(cause, status.attempt)
+    if ending is Ending.FAILED:
+        turn.enter(Phase.FAILED, cause)
+    elif ending is Ending.RETRY and status.failures > limit:
+        message = f"Failure {status.failures}, with a backoffLimit of {limit}. {cause.reason}: {cause.message}"
+        turn.enter(Phase.FAILED, Cause("BackoffLimitExceeded", message))
+    else:
+        close_attempt(turn)
+        status.restarts += 1
+        status.retry_time = turn.retry_time(status.failures if ending is Ending.RETRY else 0)
+        turn.enter(Phase.RESTARTING, cause)

@@ -1,0 +1,121 @@
+"""A job's `status`: all that the life cycle remembers, and all that users are told."""
+
+import math
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+from pydantic.alias_generators import to_camel
+
+
+def parse_time(text: str) -> int:
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+def format_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+# Whole Unix seconds in Python, RFC 3339 in JSON.
+Time = Annotated[
+    int,
+    BeforeValidator(lambda value: parse_time(value) if isinstance(value, str) else math.floor(value)),
+    PlainSerializer(format_time, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class _Part(BaseModel):
+    """Unknown fields are dropped, so that a client reads the status that a newer operator wrote."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, defer_build=True
+    )
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+class Condition(_Part):
+    type: str = Field(description="Complete, Failed, Suspended, Reconciling, Stalled or ServersReady.")
+    status: Literal["True", "False"] = Field(description="Whether it holds.")
+    reason: str = Field(description="Why, as one CamelCase word.")
+    message: str = Field("", description="Why, as a sentence.")
+    last_transition_time: Time = Field(description="When it last turned true or false.")
+    observed_generation: int | None = Field(None, description="The generation of the spec that it describes.")
+
+
+class Progress(_Part):
+    step: int = Field(0, description="The last finished step. A restart sets it back to the checkpoint's.")
+    total_steps: int | None = Field(None, description="How many steps the job takes, once training has begun.")
+    metrics: dict[str, float] = Field({}, description="The last step's metrics.")
+    activity: str = Field("", description="What the trainer is doing.")
+    checkpoint_step: int | None = Field(None, description="The step of the newest whole checkpoint.")
+
+
+class Failure(_Part):
+    reason: str = Field(description="The cause, as one CamelCase word.")
+    message: str = Field(description="The cause, in the worker's own words.")
+    time: Time = Field(description="When it was noticed.")
+    step: int = Field(description="The job's step at that time.")
+    attempt: int = Field(description="The attempt that it ended.")
+
+
+class ServerSlot(_Part):
+    """The place of one generation server, which a new one takes when the last has gone."""
+
+    attempt: int = Field(0, description="Grows each time that the server is replaced.")
+    failures: int = Field(0, description="How often it has failed since the job last finished a step.")
+    retry_time: Time | None = Field(None, description="When its replacement may start.")
+    last_failure: Failure | None = Field(None, description="Why it last failed.")
+
+
+class Pinned(_Part):
+    """What is fixed at the first start, so that a restart trains the same thing."""
+
+    trainer_image: str = Field(description="The trainer's image, by digest once a pod has run it.")
+    generation_image: str | None = Field(None, description="The generation servers' image, likewise.")
+    accelerator: str = Field(description="The resource name of a device, or cpu.")
+    job_outputs: dict[str, str] = Field({}, description="The output folder of each job that fromJob names.")
+
+
+class JobStatus(_Part):
+    phase: Phase = Field(Phase.PENDING, description="Where the job is in its life.")
+    reason: str = Field("", description="Why it is in this phase, as one CamelCase word.")
+    message: str = Field("", description="Why it is in this phase, as a sentence.")
+    observed_generation: int | None = Field(None, description="The generation of the spec that this describes.")
+    conditions: list[Condition] = Field([], description="The same facts, by Kubernetes' conventions.")
+    progress: Progress = Field(default_factory=Progress, description="How far training has come.")
+    warnings: list[str] = Field([], description="What the plan and the trainer warn of.")
+    output_uri: str | None = Field(None, description="The output folder: pvc://CLAIM/PATH, or an object storage URI.")
+    start_time: Time | None = Field(None, description="When the job was first seen, or last resumed.")
+    completion_time: Time | None = Field(None, description="When it succeeded or failed.")
+    attempt: int = Field(0, description="The number of the trainer's current or next start.")
+    attempt_start_time: Time | None = Field(None, description="When that start was made. Unset between attempts.")
+    retry_time: Time | None = Field(None, description="When the next attempt may start.")
+    restarts: int = Field(0, description="How often the trainer was restarted, after failures and preemptions.")
+    failures: int = Field(0, description="The trainer's failures, which count against backoffLimit.")
+    last_failure: Failure | None = Field(None, description="The trainer's last failure. Its pods are kept.")
+    replicas: int = Field(0, description="Generation servers that exist.")
+    ready_replicas: int = Field(0, description="Generation servers that answer.")
+    selector: str | None = Field(None, description="Selects the generation pods, for a HorizontalPodAutoscaler.")
+    servers: list[ServerSlot] = Field([], description="The restarts of each generation server.")
+    pinned: Pinned | None = Field(None, description="What was fixed at the first start.")
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((condition for condition in self.conditions if condition.type == kind), None)
