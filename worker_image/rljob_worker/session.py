@@ -5,19 +5,30 @@ from contextlib import ExitStack, closing
 from rljob_api.plan import make_plan
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
+from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.checkpoints.manager import Checkpoints
+from rljob_worker.context import Context
 from rljob_worker.data.loading import load_data
 from rljob_worker.data.schedule import Schedule
+from rljob_worker.evaluation import Evaluation, LossEvaluation, RewardEvaluation
+from rljob_worker.feeds import DataFeed, Feed, SampleFeed
+from rljob_worker.hooks import Hooks
+from rljob_worker.journal import Journal
 from rljob_worker.loop import Loop
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
 from rljob_worker.models import Models
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.ranks import Ranks
+from rljob_worker.replay import Replay
 from rljob_worker.reporting import Reporter
 from rljob_worker.rewards.rules import check_rewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.create import create_rollouts, sampling_of
+from rljob_worker.scoring import Scoring
 from rljob_worker.sources import ModelSources
+from rljob_worker.stats import Stats
+from rljob_worker.trackers import Trackers
+from rljob_worker.trainer import Trainer
 
 
 def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter) -> None:
@@ -33,14 +44,31 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         data = load_data(spec, tokenizer, context_length(load_config(folder, actor.trust_remote_code)))
         schedule = Schedule(data.train, spec)
         check_rewards(spec.rewards)
+        context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
+        algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
+        trackers = stack.enter_context(closing(Trackers(context, assignment)))
 
         models = Models.load(spec, plan, sources, ranks, reporter)
-        rollouts = None
+        trainer = Trainer(context, algorithm, models)
+        feed: Feed = DataFeed(context, schedule)
+        evaluation: Evaluation = LossEvaluation(context, data.eval, trainer)
         if plan.generation:
             sampling = sampling_of(spec, folder, tokenizer)
             config = RolloutsConfig(
                 spec, plan.generation, assignment, ranks, reporter, folder, sampling, schedule, models.actor_weights
             )
             rollouts = stack.enter_context(closing(create_rollouts(config)))
+            scoring = Scoring(context, models, tokenizer)
+            replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None
+            feed = SampleFeed(context, rollouts, scoring, replay)
+            evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
+
+        def export(name: str) -> None:
+            reporter.progress("writing the model")
+            output.export(name, models.actor_weights(), models.engine("actor_train").model_config, tokenizer, folder)
+
+        journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
-        Loop(spec, tokenizer, data, schedule, models, rollouts, output, checkpoints, ranks, reporter).run()
+        Loop(
+            context, feed, trainer, evaluation, journal, hooks.before_step, models.trained, checkpoints, output, export
+        ).run()

@@ -17,12 +17,18 @@ _ONLINE = {
     "samples_per_prompt",
     "kl_estimator",
     "max_staleness",
-    "importance_weight_cap",
     "mini_batches",
     "update_epochs",
     "entropy_coefficient",
 }
-_POLICY_GRADIENT = _ONLINE | {"kl_coefficient", "kl_placement", "clip_low", "clip_high", "loss_averaging"}
+_POLICY_GRADIENT = _ONLINE | {
+    "kl_coefficient",
+    "kl_placement",
+    "clip_low",
+    "clip_high",
+    "loss_averaging",
+    "importance_weight_cap",
+}
 # A setting that an algorithm would ignore is refused.
 SETTINGS: dict[str, set[str]] = {
     "sft": {"loss_normalization"},
@@ -50,7 +56,9 @@ class AlgorithmSpec(Section):
         description="sft, dpo, rewardModel, grpo, ppo, onlineDpo, eval, or your own as `module:attribute`.",
     )
 
-    samples_per_prompt: int = Field(8, ge=1, le=4096, description="Completions sampled for each data row.")
+    samples_per_prompt: int = Field(
+        8, ge=1, le=4096, description="Completions sampled for each data row. For eval it is 1 unless set."
+    )
     kl_coefficient: float = Field(
         0.0, ge=0, description="Weight of the KL divergence from the reference model. 0 loads no reference."
     )
@@ -129,6 +137,18 @@ class AlgorithmSpec(Section):
         return "actor_train" in self.model_calls
 
     @property
+    def kl_in(self) -> Literal["loss", "reward"] | None:
+        """Where the KL term goes, if there is one."""
+        if not self.kl_coefficient:
+            return None
+        return self.kl_placement or ("reward" if self.name == "ppo" else "loss")
+
+    @property
+    def evaluation_samples(self) -> int:
+        """Completions for each evaluation row, unless spec.evaluation says."""
+        return self.samples_per_prompt if not self.trains and "samples_per_prompt" in self.model_fields_set else 1
+
+    @property
     def row_kind(self) -> RowKind:
         if self.name in ("dpo", "rewardModel"):
             return "pair"
@@ -141,10 +161,14 @@ class AlgorithmSpec(Section):
                 raise FieldError("name", f"unknown algorithm `{self.name}`. {suggest(self.name, SETTINGS)}")
             if "actor_train" not in (self.calls or ()):
                 raise FieldError("calls", "list the calls of your algorithm, such as [actor_gen, actor_train].")
+            if self.rows in ("completion", "pair") if self.generates else self.rows == "prompt":
+                raise FieldError("rows", "it is prompt exactly when calls has actor_gen. Change one of them.")
             return self
         for field in sorted(self.model_fields_set - SETTINGS[self.name] - {"name"}):
             users = [name for name, settings in SETTINGS.items() if field in settings] or ["your own algorithms"]
             raise FieldError(
                 to_camel(field), f"{self.name} has no such setting; remove it. It is for {', '.join(users)}."
             )
+        if self.name == "onlineDpo" and self.samples_per_prompt < 2:
+            raise FieldError("samplesPerPrompt", "onlineDpo pairs the best sample with the worst. Set it to 2 or more.")
         return self

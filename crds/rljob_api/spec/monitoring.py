@@ -1,14 +1,21 @@
 """What goes on around the training loop: evaluation, replay, hooks and logging."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from rljob_api.spec.base import ImportPath, Section
 
 
 class EvaluationSpec(Section):
-    every_steps: int | None = Field(None, ge=1, description="Evaluate before the first step and every so many steps.")
-    samples_per_prompt: int | None = Field(None, ge=1, le=4096, description="Completions for each evaluation row.")
+    every_steps: int | None = Field(
+        None, ge=1, description="Evaluate every so many steps, as well as before the first and after the last."
+    )
+    samples_per_prompt: int | None = Field(
+        None, ge=1, le=4096, description="Completions for each evaluation row. Left out: 1."
+    )
     temperature: float | None = Field(None, ge=0, description="Left out: sampling.temperature.")
+    pass_threshold: float = Field(1.0, description="For pass@k, a completion passes with at least this reward.")
     post_process: ImportPath | None = Field(None, description="A function from the samples to further metrics.")
 
 
@@ -32,4 +39,6 @@ class LoggingSpec(Section):
     samples_per_step: int = Field(16, ge=0, le=4096, description="How many of a step's samples go to samples.jsonl.")
     tensorboard: bool = Field(False, description="Also write metrics for TensorBoard.")
     wandb: WandbSpec | None = Field(None, description="Also send metrics to Weights & Biases.")
-    profile_steps: list[int] = Field([], max_length=16, description="Steps to record a profiler trace of.")
+    profile_steps: list[Annotated[int, Field(ge=1)]] = Field(
+        [], max_length=16, description="Steps to record a profiler trace of."
+    )

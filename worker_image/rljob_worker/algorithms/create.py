@@ -1,0 +1,57 @@
+"""From `spec.algorithm.name` to an Algorithm."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rljob_api.errors import UserError
+from rljob_api.spec import RLJobSpec
+from rljob_worker.algorithms.base import Algorithm
+from rljob_worker.algorithms.dpo import Dpo
+from rljob_worker.algorithms.grpo import Grpo
+from rljob_worker.algorithms.online_dpo import OnlineDpo
+from rljob_worker.algorithms.ppo import Ppo
+from rljob_worker.algorithms.reward_model import RewardModel
+from rljob_worker.algorithms.sft import Sft
+from rljob_worker.stats import Stats
+from rljob_worker.user_code import load_attribute
+
+BUILT_IN: dict[str, type[Algorithm]] = {
+    "sft": Sft,
+    "dpo": Dpo,
+    "rewardModel": RewardModel,
+    "grpo": Grpo,
+    "ppo": Ppo,
+    "onlineDpo": OnlineDpo,
+    "eval": Algorithm,
+}
+_FIELD = "spec.algorithm.name"
+_WORKER = Path(__file__).parents[1]
+
+
+def create_algorithm(spec: RLJobSpec, stats: Stats) -> Algorithm:
+    name = spec.algorithm.name
+    kind = load_attribute(name, _FIELD) if spec.algorithm.is_custom else BUILT_IN[name]
+    if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
+        raise UserError(f"{_FIELD}: `{name}` is no algorithm. Make it a subclass of rljob_worker.algorithms.Algorithm.")
+    if spec.algorithm.trains and kind.updates is Algorithm.updates:
+        raise UserError(f"{_FIELD}: `{name}` would train nothing. Give it an `updates` method.")
+    with blamed_on_its_author(kind):
+        return kind(spec, stats)
+
+
+@contextmanager
+def blamed_on_its_author(kind: type[Algorithm]) -> Iterator[None]:
+    """A retry cannot mend a user's algorithm. An error is theirs if it passed their code after the last of ours."""
+    try:
+        yield
+    except Exception as error:
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            file = frame.f_code.co_filename
+            if Path(file).is_relative_to(_WORKER):
+                break
+            if frame.f_globals.get("__name__") == kind.__module__:
+                problem = f"{kind.__name__} raised {type(error).__name__} ({file}, line {line}): {error}"
+                raise UserError(f"{_FIELD}: {problem}. Mend the algorithm.", "UserCodeFailed") from error
+        raise

@@ -1,0 +1,26 @@
+"""Online DPO: DPO on the best and the worst of each prompt's own samples."""
+
+from dataclasses import replace
+
+from rljob_worker.algorithms.base import ModelCalls, Update
+from rljob_worker.algorithms.dpo import Dpo
+from rljob_worker.algorithms.terms import kl_estimate
+from rljob_worker.batch import Batch
+from rljob_worker.modeling.outputs import Outputs
+
+
+class OnlineDpo(Dpo):
+    def prepare(self, batch: Batch, models: ModelCalls) -> Batch:
+        rewards, paired = batch.per_sequence["reward"].tolist(), []
+        for members in batch.group_members():
+            best, worst = max(members, key=rewards.__getitem__), min(members, key=rewards.__getitem__)
+            if rewards[best] > rewards[worst]:
+                paired += [best, worst]
+        self.stats.total("pairs", len(paired) // 2)
+        pairs = replace(batch.select(paired), whole_groups=True)
+        return super().prepare(pairs, models) if paired else pairs
+
+    def measure(self, update: Update, outputs: Outputs) -> None:
+        super().measure(update, outputs)
+        reference = update.batch.per_token["reference_logprobs"]
+        self.stats.mean("kl", kl_estimate(self.settings.kl_estimator or "k1", outputs.logprobs, reference))

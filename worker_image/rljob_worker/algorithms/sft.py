@@ -1,0 +1,35 @@
+"""Supervised fine-tuning: the negative log-likelihood of the answers' tokens."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from rljob_worker.algorithms.base import Algorithm, ModelCalls, Update
+from rljob_worker.batch import Batch
+from rljob_worker.modeling.outputs import Outputs, Wants
+
+
+class Sft(Algorithm):
+    def prepare(self, batch: Batch, models: ModelCalls) -> Batch:
+        per_rank = self.settings.loss_normalization == "perRank"
+        shares = models.data_parallel_shares(batch) if per_rank else [list(range(len(batch)))]
+        tokens_of_shares = [tokens for share in shares if len(tokens := batch.token_indices(share))]
+        weights = torch.zeros(len(batch.sequence_of_token))
+        for tokens in tokens_of_shares:
+            weights[tokens] = 1 / (len(tokens) * len(tokens_of_shares))
+        return batch.with_per_token(weight=weights)
+
+    def updates(self, batch: Batch) -> Iterator[Update]:
+        yield Update("actor", batch, self.loss, Wants(logit_range=True))
+
+    def loss(self, batch: Batch, outputs: Outputs) -> Tensor:
+        return -(outputs.logprobs * batch.per_token["weight"]).sum()
+
+    def measure(self, update: Update, outputs: Outputs) -> None:
+        batch, lengths = update.batch, update.batch.loss_lengths
+        self.stats.mean("perplexity", (-batch.sum_per_sequence(outputs.logprobs.double()) / lengths)[lengths > 0].exp())
+        self.stats.total("completion_tokens", lengths)
+        self.stats.total("prompt_tokens", batch.lengths - lengths)
+        self.stats.minimum("logit_min", outputs.min_logits)
+        self.stats.maximum("logit_max", outputs.max_logits)

@@ -1,0 +1,57 @@
+"""Finishes the scoring of sampled groups and says how they did, in training and in evaluation alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rljob_worker.context import Context
+from rljob_worker.models import Models
+from rljob_worker.records import Group
+from rljob_worker.rewards.model import score_with_models
+from rljob_worker.rewards.total import total_reward
+
+
+@dataclass(frozen=True)
+class Scoring:
+    context: Context
+    models: Models
+    tokenizer: Any
+
+    def add_model_rewards(self, groups: list[Group]) -> list[Group]:
+        if not self.models.rewards:
+            return groups
+        with self.context.stats.timed("rew_inf"):
+            return score_with_models(groups, self.context.spec.rewards, self.models, self.tokenizer)
+
+    def rewards(self, group: Group) -> list[float]:
+        """Each sample's weighted sum."""
+        return [total_reward(self.context.spec.rewards, sample.rewards) for sample in group.samples]
+
+    def record(self, groups: Sequence[Group]) -> None:
+        stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
+        lengths: list[float] = [len(sample.token_ids) for sample in samples]
+        stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
+        for name in sorted({name for sample in samples for name in sample.rewards}):
+            stats.mean(f"reward/{name}", [value for s in samples if (value := s.rewards.get(name)) is not None])
+        stats.total("completion_tokens", lengths)
+        stats.mean("completion_length", lengths)
+        stats.mean("truncated_share", [sample.truncated for sample in samples])
+
+    def lines(self, step: int, group: Group) -> list[dict[str, Any]]:
+        """The group's samples as lines of samples.jsonl."""
+        row = group.example.row
+        return [
+            {
+                "step": step,
+                "prompt": row.prompt,
+                "completion": sample.text,
+                "reward": reward,
+                "rewards": sample.rewards,
+                "truncated": sample.truncated,
+                "source": row.source,
+                "row": row.id,
+                "epoch": group.example.epoch,
+                "versions": [min(sample.versions), max(sample.versions)],
+            }
+            for sample, reward in zip(group.samples, self.rewards(group), strict=True)
+        ]
