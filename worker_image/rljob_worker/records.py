@@ -20,6 +20,8 @@ class Row:
     rejected: Text | None = None
     answer: Any = None
     columns: dict[str, Any] = field(default_factory=dict)
+    verbatim: bool = False  # text to continue as it is, never wrapped in a chat template
+    where: str = ""  # its file and line, for messages
 
 
 @dataclass(frozen=True)

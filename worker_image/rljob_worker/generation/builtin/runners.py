@@ -1,0 +1,90 @@
+"""Two ways to get the running sequences' next logits: batched over our cache, or plainly for any architecture."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rljob_worker.batch import Batch
+from rljob_worker.generation.builtin.cache import Cache, Decode, Prefill
+from rljob_worker.generation.builtin.model import GenerationModel
+from rljob_worker.modeling.attention import Attends
+from rljob_worker.modeling.packing import pack
+from rljob_worker.records import Tokens
+
+
+class Runner(Protocol):
+    """Sequences occupy rows 0, 1, 2 and so on."""
+
+    def reserve(self, rows: int, length: int) -> None: ...
+
+    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
+        """Reads new sequences into consecutive rows. Those of a group start alike."""
+
+    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
+        """Reads one more token into each row."""
+
+    def move(self, source: int, target: int, length: int) -> None: ...
+
+
+class BatchedRunner:
+    def __init__(self, model: GenerationModel) -> None:
+        self._model = model
+        self._cache = Cache()
+        self.reserve, self.move = self._cache.reserve, self._cache.move
+
+    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
+        batch = Batch.of([[Tokens(ids, [False] * len(ids)) for ids in group] for group in groups])
+        inputs = pack(batch, "score")  # which reads each sequence's last position
+        assert inputs.segments is not None
+        sources, end = [], 0
+        for tree in inputs.segments.trees:
+            trunk = torch.arange(end, end := end + tree.trunk)
+            for branch in tree.branches:
+                sources += [trunk, torch.arange(end, end := end + branch)]
+        source, device = torch.cat(sources), self._model.device
+        rows, positions = first_row + torch.repeat_interleave(batch.lengths), inputs.positions[0, source]
+        attends = Prefill(self._cache, inputs.segments, source.to(device), rows.to(device), positions.to(device))
+        inputs = inputs.to(device)
+        return self._logits(self._hidden(inputs.tokens, inputs.positions, attends)[inputs.reads])
+
+    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
+        inputs = torch.tensor([tokens, positions], device=self._model.device)
+        return self._logits(self._hidden(inputs[:1], inputs[1:], Decode(self._cache, inputs[1], max(positions) + 1)))
+
+    def _hidden(self, tokens: Tensor, positions: Tensor, attends: Attends) -> Tensor:
+        body = self._model.module.base_model
+        hidden: Tensor = body(tokens, position_ids=positions, segments=attends, use_cache=False).last_hidden_state
+        return hidden[0]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._model.module.get_output_embeddings()(hidden)
+        return logits.float()
+
+
+class PlainRunner:
+    """One sequence at a time, through the model's own attention and cache."""
+
+    def __init__(self, model: GenerationModel) -> None:
+        self._model = model
+        self._caches: dict[int, Any] = {}
+
+    def reserve(self, rows: int, length: int) -> None:
+        self._caches = {row: cache for row, cache in self._caches.items() if row < rows}
+
+    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
+        sequences = [ids for group in groups for ids in group]
+        return torch.stack([self._read(row, ids, None) for row, ids in enumerate(sequences, first_row)])
+
+    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
+        return torch.stack([self._read(row, [token], self._caches[row]) for row, token in enumerate(tokens)])
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self._caches[target] = self._caches.pop(source)
+
+    def _read(self, row: int, ids: list[int], cache: Any) -> Tensor:
+        tokens = torch.tensor([ids], device=self._model.device)
+        output = self._model.module(tokens, past_key_values=cache, use_cache=True)
+        self._caches[row] = output.past_key_values
+        logits: Tensor = output.logits[0, -1].float()
+        return logits
