@@ -139,9 +139,11 @@ def _plan_replicas(spec: RLJobSpec, allocation: Allocation) -> list[Replica]:
         for call in role_calls:
             if call in spec.algorithm.model_calls:
                 by_layout.setdefault(allocation.layout(call), []).append(call)
+        if role == "actor" and not by_layout:
+            by_layout[Layout(allocation.trainer_devices)] = []  # it only supplies the generators' weights
         model, field = spec.models.resolved(role), f"spec.models.{role}"
         for copy, (layout, calls) in enumerate(by_layout.items()):
-            trained = calls[0].endswith("_train")
+            trained = f"{role}_train" in calls
             named = _agree(f"{field}.backend", model.backend, allocation.training_backend if trained else None)
             # A copy only runs forward, so the options of the backend that trains the original do not apply to it.
             backend = _default_backend(layout) if copy or not named else named

@@ -1,0 +1,98 @@
+"""A plan as `rljob plan` prints it."""
+
+from typing import Any
+
+from rljob_api.plan import Plan, Replica
+from rljob_api.spec import RLJob
+
+_PODS_LISTED = 8
+
+
+def plan_as_json(job: RLJob, plan: Plan, warnings: list[str]) -> dict[str, Any]:
+    return {
+        "name": job.name,
+        "algorithm": job.spec.algorithm.name,
+        "trainerDevices": plan.trainer_devices,
+        "trainerPods": plan.trainer_pods,
+        "devicesPerPod": plan.devices_per_pod,
+        "generationBackend": plan.generation.backend if plan.generation else None,
+        "generationReplicas": plan.generation_replicas,
+        "generationDevices": plan.generation_devices,
+        "replicas": [
+            {
+                "name": replica.name,
+                "calls": list(replica.calls),
+                "layout": str(replica.layout),
+                "backend": replica.backend,
+                "trained": replica.trained,
+                "refreshedFrom": replica.refreshed_from,
+                "adaptersOff": replica.adapters_off,
+                "offloaded": replica.offloaded,
+            }
+            for replica in plan.replicas
+        ],
+        "warnings": warnings,
+    }
+
+
+def plan_as_text(job: RLJob, plan: Plan, warnings: list[str]) -> str:
+    total = plan.trainer_devices + plan.generation_devices
+    rehearsal = ", as a rehearsal on tiny random models" if job.spec.rehearsal else ""
+    lines = [f"{job.name}: {job.spec.algorithm.name} on {_count(total, 'device')}{rehearsal}", ""]
+    lines += [*_table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
+    lines += [*_table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
+    return "\n".join(lines + [f"warning: {warning}" for warning in warnings]).rstrip()
+
+
+def _pods(plan: Plan) -> list[tuple[str, ...]]:
+    listed = [range(pod, pod + 1) for pod in range(plan.trainer_pods)]
+    rows: list[tuple[str, ...]] = []
+    for pods in listed if len(listed) <= _PODS_LISTED else [range(plan.trainer_pods)]:
+        ranks = range(plan.ranks_of_pod(pods[0])[0], plan.ranks_of_pod(pods[-1])[-1] + 1)
+        rows.append((f"trainer {_span(pods)}", _each(plan.devices_per_pod, pods), f"rank {_span(ranks)}"))
+    if plan.generation and plan.generation_replicas:
+        servers = range(plan.generation_replicas)
+        devices = _each(plan.generation.devices_each, servers)
+        rows.append((f"generation {_span(servers)}", devices, f"{plan.generation.backend} server"))
+    return rows
+
+
+def _models(job: RLJob, plan: Plan) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [
+        (replica.name, str(replica.layout), replica.backend, ", ".join(replica.calls) or "-", _weights(replica))
+        for replica in plan.replicas
+    ]
+    if generation := plan.generation:
+        when = "after each step" if job.spec.algorithm.trains else "once"
+        route = f"pulled through {job.spec.generation.weight_sync}" if generation.decoupled else "synced"
+        rows.append(
+            ("generator", str(generation.layout), generation.backend, "actor_gen", f"{route} from actor {when}")
+        )
+    return rows
+
+
+def _weights(replica: Replica) -> str:
+    if replica.trained:
+        return "trained"
+    if replica.refreshed_from:
+        return f"synced from {replica.refreshed_from} before it runs"
+    if replica.adapters_off:
+        return f"{replica.adapters_off}'s, with the adapters off"
+    return "frozen, offloaded between calls"
+
+
+def _table(rows: list[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _span(numbers: range) -> str:
+    return str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]}-{numbers[-1]}"
+
+
+def _each(devices: int, pods: range) -> str:
+    return f"{devices} each" if len(pods) > 1 else str(devices)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
