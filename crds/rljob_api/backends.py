@@ -1,12 +1,124 @@
 """Which layouts and options each training backend accepts. Checked by the plan, so without torch."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from rljob_api.allocation import Layout
-from rljob_api.errors import ManifestError
+from rljob_api.errors import ManifestError, suggest
 from rljob_api.spec.models import ModelSpec
+
+MEGATRON_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+
+_ONE_DEVICE_OPTIONS: dict[str, type] = {"fused": bool, "init_scale": int, "growth_interval": int}
+_TYPED_OPTIONS: dict[str, dict[str, type]] = {
+    "hf": _ONE_DEVICE_OPTIONS,
+    "fsdp": _ONE_DEVICE_OPTIONS | {"reshard_after_forward": bool},
+    "mock": {},
+    "megatron": {"zero_optimization": dict, "transformer": dict, "ddp": dict, "optimizer": dict},
+}
+_TYPE_NAMES = {bool: "true or false", int: "a whole number above 0", dict: "a mapping"}
+# DeepSpeed's options that the manifest decides, and the fields that decide them.
+_DEEPSPEED_RESERVED = {
+    "optimizer": "the model's optimizer",
+    "scheduler": "optimizer.schedule",
+    "gradient_clipping": "optimizer.maxGradNorm",
+    "train_batch_size": "batchSize",
+    "train_micro_batch_size_per_gpu": "maxTokensPerMicroBatch",
+    "gradient_accumulation_steps": "maxTokensPerMicroBatch",
+    "tensor_parallel": "m in the allocation",
+}
+_DEFAULT_ZERO_STAGE = 1
+_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "n_head", "n_heads")
+_LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
 
 
 def check_backend(field: str, backend: str, layout: Layout, model: ModelSpec) -> list[str]:
     """Refuses what the backend cannot do and returns warnings for what it will do differently."""
     if backend == "hf" and layout.devices > 1:
         raise ManifestError(f"{field}.backend: hf runs on one device, but {layout} takes {layout.devices}. Use fsdp.")
+    if model.lora and backend not in ("hf", "fsdp"):
+        raise ManifestError(f"{field}.lora: {backend} does not train adapters. Use hf or fsdp, or remove it.")
+    options, where = model.backend_options, f"{field}.backendOptions"
+    if backend == "deepspeed":
+        _check_deepspeed_options(where, options)
+    else:
+        _check_typed_options(where, backend, options)
+    if backend in ("deepspeed", "megatron"):
+        return _check_zero(f"{where}.zero_optimization", backend, layout, options)
+    if backend == "mock" and model.dtype not in (None, "float32"):
+        return [f"{field}.dtype: mock has no mixed precision, and computes in float32."]
     return []
+
+
+def zero_stage(backend: str, layout: Layout, options: Mapping[str, Any]) -> int:
+    """The ZeRO stage that deepspeed or megatron runs at."""
+    asked = options.get("zero_optimization", {}).get("stage", _DEFAULT_ZERO_STAGE)
+    return min(asked, 1) if backend == "megatron" or layout.pipeline > 1 else asked
+
+
+def check_divisible(field: str, layout: Layout, config: Mapping[str, Any]) -> None:
+    """`config` is the model's config.json."""
+    text = config.get("text_config") or config
+    heads = _counts(text, (*_HEAD_COUNTS, "intermediate_size"))
+    for name, count in heads.items():
+        if count % layout.tensor:
+            raise _not_divisible(field, layout, "m", f"{name} is {count}", list(heads.values()))
+    for count in _counts(text, _LAYER_COUNTS).values():
+        if count % layout.pipeline:
+            raise _not_divisible(field, layout, "p", f"number of layers is {count}", [count])
+
+
+def _counts(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, int]:
+    return {name: config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0}
+
+
+def _not_divisible(field: str, layout: Layout, dimension: str, fact: str, counts: list[int]) -> ManifestError:
+    working = [str(n) for n in range(1, min(*counts, 256) + 1) if all(count % n == 0 for count in counts)]
+    return ManifestError(
+        f"{field}: its {fact}, which {dimension} in {layout} does not divide. "
+        f"In spec.allocation, set {dimension} to one of: {', '.join(working)}."
+    )
+
+
+def _check_typed_options(where: str, backend: str, options: Mapping[str, Any]) -> None:
+    known = _TYPED_OPTIONS[backend]
+    for name, value in options.items():
+        if name not in known:
+            fix = suggest(name, known) if known else "It takes none."
+            raise ManifestError(f"{where}.{name}: {backend} has no such option. {fix}")
+        if type(value) is not known[name] or (type(value) is int and value < 1):
+            raise ManifestError(f"{where}.{name}: must be {_TYPE_NAMES[known[name]]}.")
+
+
+def _check_deepspeed_options(where: str, options: Mapping[str, Any]) -> None:
+    for name in options.keys() & _DEEPSPEED_RESERVED.keys():
+        raise ManifestError(f"{where}.{name}: RLJob sets it. Remove it, and use {_DEEPSPEED_RESERVED[name]}.")
+    for name in ("fp16", "bf16", "zero_optimization", "pipeline", "data_types"):
+        if not isinstance(options.get(name, {}), dict):
+            raise ManifestError(f"{where}.{name}: must be a mapping.")
+    for name in ("fp16", "bf16"):
+        if "enabled" in options.get(name, {}):
+            raise ManifestError(f"{where}.{name}.enabled: RLJob sets it. Remove it, and use the model's dtype.")
+
+
+def _check_zero(where: str, backend: str, layout: Layout, options: Mapping[str, Any]) -> list[str]:
+    zero = options.get("zero_optimization", {})
+    asked = zero.get("stage", _DEFAULT_ZERO_STAGE)
+    if type(asked) is not int or not 0 <= asked <= 3:
+        raise ManifestError(f"{where}.stage: must be 0, 1, 2 or 3.")
+    stage = zero_stage(backend, layout, options)
+    if backend == "megatron":
+        if asked == 3:
+            raise ManifestError(f"{where}.stage: megatron has no ZeRO 3. Use stage 1, or deepspeed or fsdp.")
+        for name in zero.keys() - {"stage"}:
+            raise ManifestError(f"{where}.{name}: megatron takes only `stage`. To offload, use deepspeed.")
+    for name, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
+        if name in zero and stage < lowest:
+            raise ManifestError(
+                f"{where}.{name}: it needs ZeRO {lowest} or above, but {layout} runs at ZeRO {stage}. "
+                "Raise the stage, with p at 1, or remove it."
+            )
+    if stage == asked:
+        return []
+    reason = "megatron has no ZeRO 2" if backend == "megatron" else "pipeline stages need their whole gradients"
+    return [f"{where}.stage: {reason}, so ZeRO {asked} becomes ZeRO 1."]

@@ -20,19 +20,19 @@ transformers.logging.disable_progress_bar()
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
-    with _explained(folder, "config"):
+    with explained(folder, "config"):
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    with _explained(folder, "tokenizer"):
+    with explained(folder, "tokenizer"):
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
 def load_model(folder: Path, head: Head, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
     """The whole model on the CPU, without dropout. A head that the folder lacks starts from torch's random state."""
     config = with_head(load_config(folder, trust_remote_code), head)
-    with _explained(folder, "weights"):
+    with explained(folder, "weights"):
         model = model_class(head).from_pretrained(
             folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
         )
@@ -81,7 +81,7 @@ def named_weights(model: torch.nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 @contextmanager
-def _explained(folder: Path, part: str) -> Iterator[None]:
+def explained(folder: Path, part: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

@@ -31,8 +31,10 @@ class Network(nn.Module):
         if self.head == "score" and not hasattr(self.model, "score"):
             # An encoder, which pools in a way of its own.
             return Outputs(scores=self.model(**_arguments(inputs)).logits.float())
-        hidden = self.model.base_model(**_arguments(inputs), use_cache=False).last_hidden_state
-        return self.read(hidden, inputs, wants)
+        return self.read(self.hidden_states(inputs), inputs, wants)
+
+    def hidden_states(self, inputs: Pack) -> Tensor:
+        return self.model.base_model(**_arguments(inputs), use_cache=False).last_hidden_state
 
     def read(self, hidden: Tensor, inputs: Pack, wants: Wants) -> Outputs:
         """Applies the head to the last layer's hidden states."""

@@ -1,0 +1,116 @@
+"""What the engine tests share: a way to name a case, the batches, and the losses."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed.checkpoint as dcp
+
+from rljob_api.allocation import parse_allocation
+from rljob_api.backends import check_backend
+from rljob_api.plan import Replica
+from rljob_api.spec.models import ModelSpec
+from rljob_worker.batch import Batch
+from rljob_worker.engines.base import EngineConfig
+from rljob_worker.engines.create import create_engine
+from rljob_worker.modeling.outputs import Wants
+from rljob_worker.records import Tokens
+from tests.support.tiny import random_groups
+
+LEARNING_RATE = 1e-2
+TEMPERATURE = 0.7
+WANTS = Wants(entropy=True, logit_range=True)
+# The large epsilon keeps rounding noise in a gradient near zero from becoming a whole step.
+OPTIMIZER = {"weightDecay": 0.1, "maxGradNorm": 0.5, "epsilon": 1e-4}
+
+
+@dataclass(frozen=True)
+class Case:
+    backend: str = "hf"
+    allocation: str = "d1"
+    architecture: str = "llama"
+    head: str = "language"
+    tied: bool = True
+    settings: dict = field(default_factory=dict, hash=False)  # more of the model's section in the manifest
+    label: str = ""
+
+    @property
+    def layout(self):
+        return parse_allocation(self.allocation).layout("actor_train")
+
+    def __str__(self):
+        tying = "tied" if self.tied else "untied"
+        return "-".join(filter(None, [self.backend, self.allocation, self.architecture, self.head, tying, self.label]))
+
+    def engine(self, ranks, folder, trained=True, role="actor", seed=0, max_tokens=24):
+        if self.backend in ("deepspeed", "megatron"):
+            from tests.support.cpu_backends import run_on_cpu
+
+            run_on_cpu(self.backend)
+        model = ModelSpec.model_validate({"path": str(folder), "optimizer": OPTIMIZER} | self.settings)
+        check_backend("spec.models.actor", self.backend, self.layout, model)
+        calls = ("actor_train", "actor_inf") if trained else ("ref_inf",)
+        replica = Replica(role, role, "spec.models.actor", model, self.layout, self.backend, calls)
+        return create_engine(EngineConfig(replica, folder, self.head, max_tokens, seed, TEMPERATURE), ranks)
+
+
+def zero(stage, **offload):
+    return {"backendOptions": {"zero_optimization": {"stage": stage, **offload}}}
+
+
+def step_groups():
+    """Three steps: a batch that divides among no number of ranks, one that leaves ranks with no loss, and a third."""
+    no_loss = Tokens(list(range(10, 40)), [False] * 30)
+    return [
+        random_groups([(5, 3, 9, 1), (2, 17), (7, 4, 6), (3, 2)], seed=1),
+        [[no_loss], *random_groups([(4, 6)], seed=2)],
+        random_groups([(9, 30), (1, 5, 5, 8), (6, 1)], seed=3),
+    ]
+
+
+def batch_of(groups):
+    batch = Batch.of(groups)
+    tokens, sequences = int(batch.loss_mask.sum()), len(batch)
+    return batch.with_per_token(weight=torch.linspace(0.5, 1.5, tokens) / tokens).with_per_sequence(
+        weight=torch.linspace(0.5, 1.5, sequences) / sequences
+    )
+
+
+def loss_of(batch, outputs):
+    """It differs for each token and sequence, so that no mix-up cancels out."""
+    if len(outputs.scores):
+        return (batch.per_sequence["weight"] * (outputs.scores[:, 0] - 1).square()).sum()
+    if len(outputs.values):
+        return (batch.per_token["weight"] * (outputs.values - 1).square()).sum()
+    return (batch.per_token["weight"] * -(outputs.logprobs + 0.1 * outputs.entropies)).sum()
+
+
+def train(engine, groups, loss=loss_of):
+    return engine.train_batch(batch_of(groups), loss, LEARNING_RATE, WANTS)
+
+
+def weights_of(engine):
+    return {name: weight.clone() for name, weight in engine.weights()}
+
+
+def save(engine, folder):
+    dcp.save({"model": engine.state()}, checkpoint_id=folder)
+
+
+def restore(engine, folder):
+    state = {"model": engine.state()}
+    dcp.load(state, checkpoint_id=folder)
+    engine.load_state(state["model"])
+    return engine
+
+
+def assert_close(actual, expected, tolerance, what=""):
+    """Relative to the whole tensor's size."""
+    actual, expected = torch.as_tensor(actual), torch.as_tensor(expected)
+    assert actual.shape == expected.shape, what
+    error, size = (actual - expected).norm(), expected.norm()
+    assert error <= tolerance * size + 1e-7, f"{what}: off by {error:.3g} in {size:.3g}"
+
+
+def assert_identical(actual, expected):
+    assert list(actual) == list(expected)
+    assert [name for name in expected if not torch.equal(actual[name], expected[name])] == []

@@ -1,0 +1,1 @@
+"""The engine behind hf, fsdp and mock, made of torch's own parts."""

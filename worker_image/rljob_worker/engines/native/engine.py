@@ -1,0 +1,130 @@
+"""One engine for hf, fsdp and mock. They differ only in how data parallelism and AdamW are done."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+
+from rljob_worker.engines.base import EngineConfig
+from rljob_worker.engines.blueprint import Blueprint, materialize
+from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.native.adamw import AdamW, local
+from rljob_worker.engines.native.lora import Adapters, starting_adapter
+from rljob_worker.engines.native.pipeline import run_pipeline
+from rljob_worker.engines.native.sharding import copies, keep_own_part, shard_data, split_tensors, whole
+from rljob_worker.engines.parallel import Kind, ParallelEngine
+from rljob_worker.engines.stage import Stage
+from rljob_worker.engines.tensor_plan import tensor_plan
+from rljob_worker.engines.work import Work
+
+
+class TorchEngine(ParallelEngine):
+    def __init__(self, config: EngineConfig, blueprint: Blueprint, grid: Grid) -> None:
+        super().__init__(config, blueprint, grid)
+        options, is_mock = self._spec.backend_options, config.replica.backend == "mock"
+        self._progress.loss_scale = options.get("init_scale", self._progress.loss_scale)
+        self._progress.growth_interval = options.get("growth_interval", self._progress.growth_interval)
+        self._sharded = grid.layout.data > 1 and not is_mock
+        self._plan = tensor_plan(blueprint.model) if grid.layout.tensor > 1 else {}
+
+        model = blueprint.build(self._dtype).requires_grad_(self._trained)
+        self._adapters = None
+        if self._spec.lora and self._trained:
+            self._adapters = Adapters(model, self._spec.lora, blueprint.field, trains_head=config.head != "language")
+        self._stage = Stage(model, config, grid, self._dtype)
+        for parameter in model.parameters():
+            # FSDP makes the copies that it computes with itself, from float32 shards.
+            parameter.data = parameter.data.to(
+                torch.float32 if self._sharded and parameter.requires_grad else self._dtype
+            )
+        split_tensors(model, self._plan, grid)
+        if self._sharded:
+            shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", True))
+        materialize(self._stage, self._device)
+
+        self._tensors = self._by_name(model)
+        trained = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}
+        self._optimizer = AdamW(trained, self._spec.optimizer, fused=options.get("fused", not is_mock))
+        self._load_starting_weights()
+
+    def adapters_off(self) -> AbstractContextManager[None]:
+        return self._adapters.off() if self._adapters else nullcontext()
+
+    def _by_name(self, model: Any) -> dict[str, Tensor]:
+        named = {name.replace(".base_layer.", "."): t for name, t in model.state_dict(keep_vars=True).items()}
+        return {self._blueprint.aliases.get(name, name): tensor for name, tensor in named.items()}
+
+    def _run(self, work: Work) -> None:
+        if self._grid.layout.pipeline > 1:
+            run_pipeline(self._stage, work, self._grid, self._progress.factor)
+        else:
+            for index in range(len(work)):
+                loss = self._stage(work, index)
+                if work.trains:
+                    (loss * self._progress.factor).backward()
+        for module in self._stage.modules() if self._sharded else ():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _update(self, work: Work, learning_rate: float) -> tuple[float, bool]:
+        self._run(work)
+        gradients = self._optimizer.take_gradients()
+        self._add_up(gradients)
+        norm, divisor = self._progress.judge(self._norm(gradients), self._spec.optimizer.max_grad_norm)
+        if divisor is not None:
+            self._optimizer.step(gradients, divisor, learning_rate, self._progress.updates)
+        return norm, divisor is not None
+
+    def _add_up(self, gradients: dict[str, Tensor]) -> None:
+        """The sums over ranks that neither FSDP nor DTensor has made."""
+        ends = self._grid.end_stages() if self._grid.layout.pipeline > 1 else None
+        for name, gradient in gradients.items():
+            if not self._sharded:
+                self._grid.sum(gradient, "data")
+            if self._plan.get(name.rpartition(".")[0]) == "shared":
+                self._grid.sum(gradient, "tensor")
+            if name in self._tied_across_stages:
+                dist.all_reduce(gradient, group=ends)
+
+    def _norm(self, gradients: dict[str, Tensor]) -> float:
+        """Over all ranks, with every weight counted once."""
+        counts = [
+            copies(self._tensors[name], self._grid) * (1 + (name in self._tied_across_stages)) for name in gradients
+        ]
+        norms = (
+            torch.stack(torch._foreach_norm(list(gradients.values()))).double().cpu() if gradients else torch.empty(0)
+        )
+        return sum(self._grid.ranks.all_gather(float((norms.square() / torch.tensor(counts)).sum()))) ** 0.5
+
+    def _tensor(self, name: str, kind: Kind = "weight") -> Tensor:
+        return self._optimizer.tensors[kind].get(name, self._tensors[name])
+
+    def _read(self, name: str, kind: Kind) -> Tensor:
+        tensor = whole(self._tensor(name, kind))
+        return self._adapters.merged(name, tensor, lambda side: whole(self._tensor(side))) if self._adapters else tensor
+
+    def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
+        keep_own_part(self._tensor(name, kind), whole)
+        # The new weight has any adapter merged into it, so the adapter starts again.
+        for side in self._adapters.names_on(name) if self._adapters else ():
+            keep_own_part(self._tensor(side), starting_adapter(side, self._tensor(side).shape, self._config.seed))
+
+    def _publish(self) -> None:
+        self._optimizer.copy_masters()
+
+    def _device_tensors(self) -> Iterable[Tensor]:
+        return map(local, self._tensors.values())
+
+    def _trained_names(self) -> list[str]:
+        return list(self._optimizer.parameters)
+
+    def _saved(self, name: str, kind: Kind) -> Tensor:
+        """The shards themselves, which torch.distributed.checkpoint can read and fill in any layout."""
+        return self._tensor(name, kind).detach()
+
+    def _restore(self, name: str, kind: Kind, saved: Tensor) -> None:
+        local(self._tensor(name, kind)).copy_(local(saved))

@@ -1,0 +1,62 @@
+"""Spreads an empty stage over its ranks: DTensor along m, then FSDP2 along d."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.stage import Stage
+from rljob_worker.engines.tensor_plan import Split
+
+
+def split_tensors(model: Any, plan: dict[str, Split], grid: Grid) -> None:
+    for name, module in list(model.named_modules()):
+        if plan.get(name) in ("columns", "rows"):
+            by_columns = plan[name] == "columns"
+            for linear in _linears(module, by_columns):
+                parallelize_module(linear, grid.mesh("tensor"), ColwiseParallel() if by_columns else RowwiseParallel())
+
+
+def _linears(module: Any, by_columns: bool) -> list[nn.Module]:
+    """An adapter is split on its wide side, like the layer that it is on."""
+    if not hasattr(module, "base_layer"):
+        return [module]
+    return [module.base_layer, *(module.lora_B if by_columns else module.lora_A).values()]
+
+
+def shard_data(stage: Stage, grid: Grid, dtype: torch.dtype, reshard_after_forward: bool) -> None:
+    """Layer by layer. Embeddings and the head, which may be tied, stay together in the root."""
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for layer in stage.layers():
+        fully_shard(layer, mesh=grid.mesh("data"), mp_policy=precision, reshard_after_forward=reshard_after_forward)
+    fully_shard(stage, mesh=grid.mesh("data"), mp_policy=precision)
+    for module in stage.modules():
+        if isinstance(module, FSDPModule):
+            # Losses are weighted for the whole batch, so gradients add up and are not averaged.
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+@torch.no_grad()
+def keep_own_part(target: Tensor, source: Tensor) -> None:
+    if isinstance(target, DTensor):
+        source = distribute_tensor(source, target.device_mesh, target.placements, src_data_rank=None).to_local()
+        target = target.to_local()
+    target.copy_(source)
+
+
+def copies(tensor: Tensor, grid: Grid) -> int:
+    """How many of the stage's ranks hold the same part of the tensor."""
+    count = grid.layout.data * grid.layout.tensor
+    if isinstance(tensor, DTensor):
+        for dimension, placement in enumerate(tensor.placements):
+            count //= 1 if placement.is_replicate() else tensor.device_mesh.size(dimension)
+    return count

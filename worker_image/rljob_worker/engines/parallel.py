@@ -1,0 +1,174 @@
+"""What all backends share: splitting a call among ranks, the weight stream and the checkpoint's format."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from rljob_worker.batch import Batch
+from rljob_worker.engines.base import EngineConfig, Loss, TrainResult
+from rljob_worker.engines.blueprint import Blueprint
+from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.offload import HostCopy
+from rljob_worker.engines.progress import Progress
+from rljob_worker.engines.stage import stages_of_modules
+from rljob_worker.engines.work import Work, share_out
+from rljob_worker.modeling.loading import can_pack, compute_dtype
+from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
+
+# A trained weight in float32, and AdamW's two running means of it.
+Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+
+class ParallelEngine(ABC):
+    """A backend runs micro-batches, updates, and reads and writes whole tensors by their Hugging Face names."""
+
+    def __init__(self, config: EngineConfig, blueprint: Blueprint, grid: Grid) -> None:
+        self._config, self._blueprint, self._grid = config, blueprint, grid
+        self._spec, self._trained = config.replica.model, config.replica.trained
+        self._device = grid.ranks.device
+        self._dtype = compute_dtype("float32" if config.replica.backend == "mock" else self._spec.dtype, self._device)
+        self._progress = Progress(scales=self._dtype == torch.float16)
+        self._packed = can_pack(blueprint.model_config)
+        self._host_copy: HostCopy | None = None
+        holders = self._stages_by_name()
+        self._owners = {name: min(stages) for name, stages in holders.items()}
+        self._held = [name for name, stages in holders.items() if grid.index("pipeline") in stages]
+        self._tied_across_stages = [name for name in self._held if len(holders[name]) > 1]
+
+    @abstractmethod
+    def _run(self, work: Work) -> None:
+        """Every micro-batch's forward pass and, if the work trains, its backward pass."""
+
+    @abstractmethod
+    def _update(self, work: Work, learning_rate: float) -> tuple[float, bool]:
+        """Runs the work and updates. Returns the gradient's norm and whether it was finite."""
+
+    @abstractmethod
+    def _read(self, name: str, kind: Kind) -> Tensor:
+        """A whole tensor that this stage holds. A collective of the stage's ranks."""
+
+    @abstractmethod
+    def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
+        """Keeps this rank's part of a tensor that its stage holds."""
+
+    @abstractmethod
+    def _publish(self) -> None:
+        """Makes the model compute with, and the optimizer go on from, what was written."""
+
+    @abstractmethod
+    def _device_tensors(self) -> Iterable[Tensor]:
+        """A frozen model's weights, as they lie in this rank's memory."""
+
+    @property
+    def model_config(self) -> Any:
+        return self._blueprint.model_config
+
+    def forward(self, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
+        self._bring_back()
+        work = Work(batch, self._config, self._grid, self._packed, wants)
+        with torch.no_grad():
+            self._run(work)
+        return work.gather()[0]
+
+    def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY) -> TrainResult:
+        if not self._trained:
+            raise ValueError(f"{self._config.replica.name} is frozen")
+        work = Work(batch, self._config, self._grid, self._packed, wants, loss)
+        with torch.enable_grad():
+            grad_norm, updated = self._update(work, learning_rate)
+        outputs, total = work.gather()
+        if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
+            self._progress.record(updated)
+        return TrainResult(total, outputs, grad_norm, updated)
+
+    def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
+        shares = share_out(batch, self._config, self._grid, self._packed)
+        return [sorted(index for micro_batch in share for index in micro_batch) for share in shares]
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        self._bring_back()
+        for name, owner in self._owners.items():
+            like = self._blueprint.tensors[name]
+            dtype = self._dtype if like.is_floating_point() and not self._trained else like.dtype
+            if owner == self._grid.index("pipeline"):
+                weight = self._read(name, "weight").detach().to(self._device, dtype).contiguous()
+            else:
+                weight = torch.empty(like.shape, dtype=dtype, device=self._device)
+            if self._grid.layout.pipeline > 1:
+                dist.broadcast(weight, group=self._grid.group("pipeline"), group_src=owner)
+            yield name, weight
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self._bring_back()
+        self._host_copy = None
+        awaited, held = set(self._owners), set(self._held)
+        for name, weight in weights:
+            if name not in awaited or weight.shape != self._blueprint.tensors[name].shape:
+                raise ValueError(f"{self._config.replica.name} expects no {name} of shape {list(weight.shape)}")
+            awaited.remove(name)
+            if name in held:
+                self._write(name, "weight", weight.detach())
+        self._publish()
+        if awaited:
+            raise ValueError(f"{self._config.replica.name} was not given {', '.join(sorted(awaited)[:5])}")
+
+    def state(self) -> dict[str, Any]:
+        """The same keys and whole shapes on every backend, so that a checkpoint loads into any other."""
+        state = {f"{kind}.{name}": self._saved(name, kind) for name in self._trained_names() for kind in KINDS}
+        return state | {"progress": self._progress.as_tensor()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for name in self._trained_names():
+            for kind in KINDS:
+                self._restore(name, kind, state[f"{kind}.{name}"])
+        self._progress.load(state["progress"])
+        self._publish()
+
+    def adapters_off(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def offload(self) -> None:
+        if self._device.type != "cpu" and not self._trained:
+            self._host_copy = self._host_copy or HostCopy(self._device_tensors())
+            self._host_copy.release()
+
+    def _bring_back(self) -> None:
+        if self._host_copy:
+            self._host_copy.restore()
+
+    def _load_starting_weights(self) -> None:
+        for name in self._held:
+            self._write(name, "weight", self._blueprint.starting_weight(name))
+        self._publish()
+
+    def _trained_names(self) -> list[str]:
+        parameters = dict(self._blueprint.model.named_parameters())
+        return [name for name in self._held if self._trained and name in parameters]
+
+    def _saved(self, name: str, kind: Kind) -> Tensor:
+        """A rank's rows of the tensor, in host memory: backends' own flat partitions fit no other layout."""
+        whole = self._read(name, kind).detach().to("cpu")
+        if self._grid.layout.data * self._grid.layout.tensor == 1:
+            return whole.clone()
+        return distribute_tensor(whole, self._grid.host_mesh(), [Shard(0)], src_data_rank=None).clone()
+
+    def _restore(self, name: str, kind: Kind, saved: Tensor) -> None:
+        self._write(name, kind, saved.full_tensor() if isinstance(saved, DTensor) else saved)
+
+    def _stages_by_name(self) -> dict[str, set[int]]:
+        stages, aliases = self._grid.layout.pipeline, self._blueprint.aliases
+        if stages == 1:
+            return {name: {0} for name in self._blueprint.tensors}
+        modules = stages_of_modules(self._blueprint.model, stages)
+        holders: dict[str, set[int]] = {}
+        for alias, name in aliases.items():
+            holders.setdefault(name, set()).update(at for path, at in modules.items() if alias.startswith(f"{path}."))
+        return holders

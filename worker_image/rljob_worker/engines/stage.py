@@ -1,0 +1,91 @@
+"""Cuts a transformers model down to one pipeline stage. With p at 1, the stage is the whole model."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from rljob_worker.engines.base import EngineConfig
+from rljob_worker.engines.blueprint import layers_of
+from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.work import Work
+from rljob_worker.modeling.loading import can_pack
+from rljob_worker.modeling.network import Network
+
+
+def can_be_cut(config: Any) -> bool:
+    """Whether the model is embeddings, then layers that pass on one tensor, then a norm."""
+    return can_pack(config) or len(getattr(config, "base_model_pp_plan", None) or ()) == 3
+
+
+def stages_of_modules(model: Any, stages: int) -> dict[str, int]:
+    """The stage of each module that holds weights: embeddings first, equal runs of layers, and the rest last."""
+    stack, layers = layers_of(model)
+    base = f"{model.base_model_prefix}."
+    parts = [(name, module) for name, module in model.named_children() if module is not model.base_model]
+    parts += [(base + name, module) for name, module in model.base_model.named_children() if module is not layers]
+    placed = {name: 0 if isinstance(part, nn.Embedding) else stages - 1 for name, part in parts if part.state_dict()}
+    return placed | {f"{stack}.{index}": index * stages // len(layers) for index in range(len(layers))}
+
+
+def recompute_in_backward(layer: nn.Module) -> None:
+    # transformers' own switch works only in training mode, which would turn dropout on.
+    layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+
+
+class Stage(nn.Module):
+    """Runs the model's own forward, with stand-ins for the modules of other stages."""
+
+    def __init__(self, model: Any, config: EngineConfig, grid: Grid, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network = Network(model, config.head, config.temperature)
+        self._is_last, self._dtype = grid.is_last_stage, dtype
+        self._received: list[Tensor] = []
+        self._width = getattr(model.config.get_text_config(), "hidden_size", 0)
+        if grid.layout.pipeline > 1:
+            for name, stage in stages_of_modules(model, grid.layout.pipeline).items():
+                if stage != grid.index("pipeline"):
+                    received = self._received if stage < grid.index("pipeline") else []
+                    model.set_submodule(name, _StandIn(model.get_submodule(name), received, dtype))
+        if config.replica.trained and config.replica.model.activation_checkpointing:
+            for layer in self.layers():
+                recompute_in_backward(layer)
+
+    def layers(self) -> Iterator[nn.Module]:
+        return (layer for layer in layers_of(self.network.model)[1] if not isinstance(layer, _StandIn))
+
+    def boundary(self, work: Work) -> Tensor:
+        """A tensor like those that pass between stages. They have one shape, but only their used rows are computed."""
+        return torch.empty(work.most_tokens, self._width, dtype=self._dtype, device="meta")
+
+    def forward(self, work: Work, index: int, received: Tensor | None = None) -> Tensor:
+        """Hidden states for the next stage or, from the last, the number to differentiate."""
+        inputs = work.inputs(index)
+        if received is not None:
+            self._received.append(received[: inputs.tokens.numel()].unflatten(0, inputs.tokens.shape))
+        try:
+            if self._is_last:
+                return work.finish(index, self.network(inputs, work.wants))
+            hidden = self.network.hidden_states(inputs).flatten(0, 1)
+            return torch.cat([hidden, hidden.new_zeros(work.most_tokens - len(hidden), self._width)])
+        finally:
+            self._received.clear()
+
+
+class _StandIn(nn.Module):
+    """An embedding gives zeros, an earlier layer what the previous stage sent, and a later module its input."""
+
+    def __init__(self, original: nn.Module, received: list[Tensor], dtype: torch.dtype) -> None:
+        super().__init__()
+        # A model's forward may read a layer's settings, such as its kind of attention.
+        vars(self).update({name: value for name, value in vars(original).items() if not name.startswith("_")})
+        self._width = original.embedding_dim if isinstance(original, nn.Embedding) else None
+        self._received, self._dtype = received, dtype
+
+    def forward(self, first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self._width:
+            return first.new_zeros(*first.shape, self._width, dtype=self._dtype)
+        return self._received[0] if self._received else first

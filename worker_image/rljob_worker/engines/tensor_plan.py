@@ -1,0 +1,31 @@
+"""Which of a model's layers tensor parallelism splits, by the plan that its transformers config carries."""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+# shared: whole on every rank but applied to that rank's heads only, so its gradients must be added up.
+Split = Literal["columns", "rows", "shared"]
+
+_SPLITS: dict[str, Split] = {"colwise": "columns", "rowwise": "rows", "replicated_with_grad_allreduce": "shared"}
+
+
+def tensor_plan(model: Any) -> dict[str, Split]:
+    """By module name. An attention or MLP block that needs another kind of split stays whole on every rank."""
+    styles = getattr(model.config, "base_model_tp_plan", None) or {}
+    patterns = {pattern: style for pattern, style in styles.items() if pattern.startswith("layers.")}
+    whole = {_block(pattern) for pattern, style in patterns.items() if style not in _SPLITS}
+    known = {
+        f"{model.base_model_prefix}.{pattern}": _SPLITS[style]
+        for pattern, style in patterns.items()
+        if _block(pattern) not in whole
+    }
+    return {
+        name: split
+        for name, _ in model.named_modules()
+        for pattern, split in known.items()
+        if fnmatchcase(name, pattern)
+    }
+
+
+def _block(pattern: str) -> str:
+    return pattern.split(".")[2]
