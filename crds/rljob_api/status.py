@@ -86,7 +86,7 @@ class Pinned(_Part):
 
     trainer_image: str = Field(description="The trainer's image, by digest once a pod has run it.")
     generation_image: str | None = Field(None, description="The generation servers' image, likewise.")
-    accelerator: str = Field(description="The resource name of a device, or cpu.")
+    scheduler: str = Field("none", description="What admits the pods.")
     job_outputs: dict[str, str] = Field({}, description="The output folder of each job that fromJob names.")
 
 

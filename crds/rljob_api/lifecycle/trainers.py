@@ -113,10 +113,9 @@ def _troubles(turn: Turn, plan: Plan, trainers: dict[int, Worker]) -> dict[int, 
     first_placed = min((worker.placed_at for worker in trainers.values() if worker.placed_at is not None), default=None)
     troubles = {}
     for number in range(plan.trainer_pods):
-        worker = trainers.get(number)
-        if worker is None:
-            if turn.status.phase is not Phase.PENDING:
-                troubles[number] = _REMOVED
+        worker = trainers.get(number) or Worker(WorkerId("trainer", number, turn.status.attempt))
+        if number not in trainers and turn.status.phase is not Phase.PENDING:
+            troubles[number] = _REMOVED
         elif not worker.done and (outcome := turn.trouble(worker) or turn.late_start(worker, first_placed)):
             troubles[number] = outcome
     return troubles

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, GetPydanticSchema, model_validator
 
 from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.generation import GeneratorSpec
@@ -16,29 +16,26 @@ MUTABLE: dict[str, Any] = {"mutable": True}
 _MAX_SECONDS = 1 << 31
 
 
-def _shaped(pattern: str, what: str) -> AfterValidator:
+def _shaped(pattern: str, what: str, max_length: int) -> Any:
+    """A pattern for the API server, and words for the user in its place."""
+
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(f"must be {what}.")
         return text
 
-    return AfterValidator(check)
+    limits = Field(max_length=max_length, json_schema_extra={"pattern": f"^({pattern})$"})
+    return GetPydanticSchema(lambda _, handler: handler(Annotated[str, limits, AfterValidator(check)]))
 
 
 ObjectName = Annotated[
-    str,
-    Field(max_length=253),
-    _shaped(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "a Kubernetes name: lower-case letters, digits, hyphens and dots"),
+    str, _shaped(r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?", "a name of lower-case letters, digits, hyphens and dots", 253)
 ]
-Quantity = Annotated[str, Field(max_length=32), _shaped(r"[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?", "a size, as in 50Gi")]
-Requirement = Annotated[str, Field(max_length=512), _shaped(r"[^-\s][^\r\n]*", "one requirement, as in sympy==1.13.3")]
-Accelerator = Annotated[
-    str, Field(max_length=253), _shaped(r"cpu|[a-z0-9.-]+/[\w.-]+", "cpu, or a resource name such as nvidia.com/gpu")
-]
+Quantity = Annotated[str, _shaped(r"[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])?", "a size, as in 50Gi", 32)]
+Requirement = Annotated[str, _shaped(r"[^-\s][^\r\n]*", "one requirement, as in sympy==1.13.3", 512)]
+Accelerator = Annotated[str, _shaped(r"cpu|[a-z0-9.-]+/[\w.-]+", "cpu, or a resource such as nvidia.com/gpu", 253)]
 StorageUri = Annotated[
-    str,
-    Field(max_length=1024),
-    _shaped(r"[a-z][a-z0-9+]*://[^\s?#:]+", "a URI such as s3://bucket/runs. Give credentials through envFrom"),
+    str, _shaped(r"[a-z][a-z0-9+]*://[^\s?#:]+", "a URI such as s3://bucket/runs, with no credentials in it", 1024)
 ]
 
 

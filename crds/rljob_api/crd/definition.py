@@ -1,0 +1,117 @@
+"""The CustomResourceDefinition."""
+
+from collections.abc import Iterator
+
+from rljob_api.crd.schema import Schema, flat_schema, has_mutable, structural
+from rljob_api.spec.job import GROUP, KIND, MAX_NAME_LENGTH, NAME_PATTERN, PLURAL, VERSION, RLJobSpec
+from rljob_api.status import JobStatus
+
+_RULES = "x-kubernetes-validations"
+_IMMUTABLE = "cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint."
+_NAME_RULE = {
+    "rule": f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')",
+    "message": f"metadata.name must be at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, "
+    "starting with a letter: it goes into the host names of the job's pods.",
+}
+_SPEC_RULES = [
+    # Without this, `kubectl scale` could make a running job invalid.
+    (
+        ".generation.replicas",
+        "!has(self.generation) || !has(self.generation.replicas) || "
+        "(has(self.allocation) && self.allocation.contains('+'))",
+        "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
+    ),
+    (".epochs", "!has(self.steps) || !has(self.epochs)", "steps is set too. Keep one of them."),
+    (
+        ".models.actor",
+        "has(self.models.actor.path) != has(self.models.actor.fromJob)",
+        "give either path, a hub name or a folder, or fromJob.",
+    ),
+]
+_COLUMNS = [
+    ("Phase", "string", ".status.phase", 0),
+    ("Step", "integer", ".status.progress.step", 0),
+    ("Total", "integer", ".status.progress.totalSteps", 0),
+    ("Reward", "number", ".status.progress.metrics.reward", 0),
+    ("Loss", "number", ".status.progress.metrics.loss", 1),
+    ("Restarts", "integer", ".status.restarts", 0),
+    ("Servers", "integer", ".status.readyReplicas", 1),
+    ("Reason", "string", ".status.reason", 0),
+    ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Output", "string", ".status.outputUri", 1),
+]
+
+
+def definition() -> Schema:
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {
+            "status": {},
+            "scale": {
+                "specReplicasPath": ".spec.generation.replicas",
+                "statusReplicasPath": ".status.replicas",
+                "labelSelectorPath": ".status.selector",
+            },
+        },
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path, "priority": priority}
+            for name, kind, path, priority in _COLUMNS
+        ],
+        "schema": {
+            "openAPIV3Schema": {
+                "description": "Post-training of a language model, with its trainer and generation pods.",
+                "type": "object",
+                "required": ["spec"],
+                "properties": {
+                    "apiVersion": {"type": "string"},
+                    "kind": {"type": "string"},
+                    "metadata": {"type": "object"},
+                    "spec": _spec(),
+                    "status": _status(),
+                },
+                _RULES: [_NAME_RULE],
+            }
+        },
+    }
+    names = {"kind": KIND, "listKind": f"{KIND}List", "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["rlj"]}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{PLURAL}.{GROUP}"},
+        "spec": {"group": GROUP, "scope": "Namespaced", "names": names, "versions": [version]},
+    }
+
+
+def _spec() -> Schema:
+    flat = flat_schema(RLJobSpec)
+    rules = [*_SPEC_RULES, *((f".{'.'.join(path)}", _unchanged(path), _IMMUTABLE) for path in _immutable(flat))]
+    return structural(flat, with_defaults=True) | {
+        "description": "What to train, and on what.",
+        _RULES: [{"fieldPath": path, "rule": rule, "message": message} for path, rule, message in rules],
+    }
+
+
+def _status() -> Schema:
+    status = structural(flat_schema(JobStatus)) | {"description": "How the job is doing. The operator writes it."}
+    status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    return status
+
+
+def _immutable(section: Schema, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for name, field in section.get("properties", {}).items():
+        if not has_mutable(field):
+            yield (*path, name)
+        elif not field.get("mutable"):
+            yield from _immutable(field, (*path, name))
+
+
+def _unchanged(path: tuple[str, ...]) -> str:
+    """A rule on the field itself would not run when the field is added or removed, so this one is on the spec."""
+    new, old = (
+        " && ".join(f"has({'.'.join((root, *path[: depth + 1]))})" for depth in range(len(path)))
+        for root in ("self", "oldSelf")
+    )
+    field = ".".join(path)
+    return f"{new} ? {old} && self.{field} == oldSelf.{field} : !({old})"
