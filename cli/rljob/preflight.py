@@ -30,7 +30,7 @@ def inspect_files(manifest: Manifest, job: RLJob) -> list[str]:
         if not _exists(path, manifest.folder, laid_out)
     ]
     for replica in make_plan(job.spec).replicas:
-        if config := _local_config(manifest.folder, replica.model.path):
+        if replica.trained and (config := _local_config(manifest.folder, replica.model.path)):
             check_divisible(replica.field, replica.layout, config)
     return list(dict.fromkeys(missing))
 

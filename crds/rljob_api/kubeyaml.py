@@ -22,11 +22,20 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _PLAIN = "plain"
 
 
-class _Composer(yaml.BaseLoader):
-    def resolve(self, kind: type, value: Any, implicit: Any) -> Any:
-        if kind is yaml.ScalarNode and implicit[0]:
-            return _PLAIN
-        return super().resolve(kind, value, implicit)
+class _Composer(yaml.composer.Composer, yaml.cyaml.CParser):
+    """libyaml's parser, of which kubectl's is a port, under PyYAML's composer, which deep nesting cannot crash."""
+
+    def __init__(self, text: str) -> None:
+        yaml.cyaml.CParser.__init__(self, text)
+        yaml.composer.Composer.__init__(self)
+
+    def resolve(self, kind: type, value: Any, implicit: Any) -> str:
+        return _PLAIN if kind is yaml.ScalarNode and implicit[0] else ""
+
+    def descend_resolver(self, *path: Any) -> None:
+        """A scalar's type never depends on where it is."""
+
+    ascend_resolver = descend_resolver
 
 
 def load_documents(text: str) -> list[Any]:
@@ -34,9 +43,10 @@ def load_documents(text: str) -> list[Any]:
     try:
         documents = [_Reader().read(node, 0) for node in yaml.compose_all(text, _Composer)]
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        hint = " Indent with spaces, not tabs." if "\\t" in (error.problem or "") else ""
-        raise ManifestError(f"line {mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{hint}") from None
+        line = error.problem_mark.line if error.problem_mark else 0
+        has_tab = "\t" in "".join(text.split("\n")[line : line + 1])
+        hint = " Indent with spaces, not tabs." if has_tab else ""
+        raise ManifestError(f"line {line + 1}: not valid YAML: {error.problem or error.context}.{hint}") from None
     except yaml.YAMLError as error:
         raise ManifestError(f"not valid YAML: {str(error).splitlines()[0]}.") from None
     except RecursionError:

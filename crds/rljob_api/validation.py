@@ -1,6 +1,7 @@
 """Checks a manifest and says what is wrong in words that name the field and the fix."""
 
 import json
+import re
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -15,6 +16,7 @@ from rljob_api.spec.job import NAME_PATTERN
 _Model = TypeVar("_Model", bound=BaseModel)
 
 _MAX_PROBLEMS = 20
+_QUOTED_SCALAR = re.compile(r'"([-+.0-9][-+.0-9e]*|true|false)"', re.IGNORECASE)
 _EXPECTED = {
     "int_type": "a whole number",
     "float_type": "a number",
@@ -98,7 +100,7 @@ def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
         choices = [choice.strip("' ") for choice in context["expected"].replace(" or ", ",").split(",")]
         return f"cannot be {given}. {suggest(str(problem['input']), choices)}"
     if kind in _EXPECTED:
-        quoted = isinstance(problem["input"], str) and kind in ("int_type", "float_type", "bool_type")
+        quoted = kind in ("int_type", "float_type", "bool_type") and _QUOTED_SCALAR.fullmatch(given)
         return f"must be {_EXPECTED[kind]}{', without quotes' if quoted else ''}, but is {given}."
     if context.get("pattern") in _PATTERNS:
         return f"must be {_PATTERNS[context['pattern']]}, but is {given}."
@@ -113,7 +115,7 @@ def _suggest_field(model: type[BaseModel], location: tuple[str | int, ...]) -> s
         if section is not None and isinstance(part, str):
             section = _fields(section)[part]
     elsewhere = _find_field(RLJobSpec, str(wrong), "spec")
-    if len(elsewhere) == 1:
+    if len(elsewhere) == 1 and parents[:1] != ["metadata"]:
         return f"It belongs at {elsewhere[0]}."
     return suggest(str(wrong).replace("_", ""), _fields(section) if section else ())
 

@@ -3,8 +3,10 @@
 from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
 
 from rljob_api.allocation import MAX_ALLOCATION_LENGTH
+from rljob_api.errors import suggest
 from rljob_api.spec.algorithm import AlgorithmSpec
 from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.checkpoint import CheckpointSpec, ResumeFrom
@@ -24,6 +26,10 @@ PLURAL = "rljobs"
 # The name starts the names of Services and pod host names, which are DNS labels of at most 63 characters.
 MAX_NAME_LENGTH = 40
 NAME_PATTERN = r"^[a-z]([-a-z0-9]*[a-z0-9])?$"
+_OTHER_METADATA = {
+    *("uid", "resourceVersion", "generation", "selfLink", "ownerReferences", "finalizers", "managedFields"),
+    *("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds"),
+}
 
 
 class RLJobSpec(PodSettings):
@@ -93,7 +99,7 @@ class RLJobSpec(PodSettings):
 
 
 class Metadata(Section):
-    """What we read of Kubernetes' object metadata. The rest is kept as it is."""
+    """What we read of Kubernetes' object metadata. Its other fields are kept as they are."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -104,7 +110,9 @@ class Metadata(Section):
     annotations: dict[str, str] = {}
 
     @model_validator(mode="after")
-    def _has_a_name(self) -> Self:
+    def _check_fields(self) -> Self:
+        for field in sorted(set(self.model_extra or ()) - _OTHER_METADATA):
+            raise FieldError(field, f"unknown field. {suggest(field, map(to_camel, Metadata.model_fields))}")
         if not self.name and not self.generate_name:
             raise FieldError("name", "is required. Give the job a name such as my-job.")
         return self
