@@ -41,9 +41,10 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         tokenizer = load_tokenizer(folder, actor.trust_remote_code)
 
         reporter.progress("reading the data")
-        data = load_data(spec, tokenizer, context_length(load_config(folder, actor.trust_remote_code)))
+        context_tokens = context_length(load_config(folder, actor.trust_remote_code))
+        data = load_data(spec, tokenizer, context_tokens, reporter.progress)
         schedule = Schedule(data.train, spec)
-        check_rewards(spec.rewards)
+        check_rewards(spec.rewards, data.first_row)
         context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
@@ -64,7 +65,6 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
 
         def export(name: str) -> None:
-            reporter.progress("writing the model")
             output.export(name, models.actor_weights(), models.engine("actor_train").model_config, tokenizer, folder)
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)

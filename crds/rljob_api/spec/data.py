@@ -1,19 +1,69 @@
 """`spec.data`: the rows that a job trains and evaluates on."""
 
-from typing import Any, Literal
+import re
+from pathlib import PurePosixPath
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from rljob_api.spec.base import Section
+from rljob_api.errors import suggest
+from rljob_api.spec.base import FieldError, Section
+
+METRIC_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
+COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
+
+# {column} is filled in and {{text}} gives {text}. \boxed{...} shows the model a format, so it must not leak the answer.
+TEMPLATE_PART = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|(?<!\\boxed)\{(?P<column>[^\W\d][\w .-]*)\}")
 
 
 class DataSource(Section):
     path: str = Field(min_length=1, max_length=2048, description="A hub name, URL, file, folder or glob.")
-    name: str | None = Field(None, max_length=63, description="Its name in metrics. Left out: taken from the path.")
+    name: str | None = Field(
+        None, max_length=63, pattern=METRIC_NAME_PATTERN, description="Its name in metrics. Left out: from the path."
+    )
     subset: str | None = Field(None, max_length=256, description="A hub dataset's configuration.")
-    split: str | None = Field(None, max_length=256, description="A hub dataset's or a folder's split.")
-    columns: dict[str, str] = Field({}, description="Which of the source's columns holds each of ours.")
+    split: str | None = Field(
+        None,
+        max_length=256,
+        description="A hub dataset's or a folder's split. Left out: train, or validation or test under data.eval.",
+    )
+    revision: str | None = Field(None, max_length=256, description="A hub dataset's branch, tag or commit.")
+    columns: dict[str, str] = Field(
+        {},
+        description="Which of the source's columns holds each of ours, such as {prompt: problem}. "
+        f"Ours are {', '.join(COLUMNS)}. A dot reaches into a nested column.",
+    )
     limit: int | None = Field(None, ge=1, description="Use only this many rows, from the start.")
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.path
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the path can only mean files on this machine. `a/b` may be a folder or a hub name."""
+        like_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.path)
+        return not self.is_url and (not like_hub_name or self.path.lower().endswith((*SUFFIXES, ".gz")))
+
+    @property
+    def default_name(self) -> str:
+        path = PurePosixPath(urlsplit(self.path).path if self.is_url else self.path)
+        stems = (re.sub(r"[^\w-]+", "", part.split(".")[0]).strip("-_") for part in reversed(path.parts))
+        return next(filter(None, stems), "data")
+
+    @model_validator(mode="after")
+    def _check_columns_and_url(self) -> Self:
+        for ours, theirs in self.columns.items():
+            if ours not in COLUMNS:
+                fix = f"Write it as `{theirs}: {ours}`." if theirs in COLUMNS else suggest(ours, COLUMNS)
+                raise FieldError(f"columns.{ours}", f"is not one of our columns. {fix}")
+        try:
+            urlsplit(self.path if self.is_url else "")
+        except ValueError as error:
+            raise FieldError("path", f"is not a URL: {error}.") from None
+        return self
 
 
 class DataSpec(Section):
@@ -23,8 +73,35 @@ class DataSpec(Section):
     prompt_template: str | None = Field(
         None, max_length=65536, description="Builds the prompt from the row's columns, each named as {column}."
     )
-    system_prompt: str | None = Field(None, max_length=65536, description="For conversations that have none.")
-    chat_template_args: dict[str, Any] = Field({}, description="Passed to the tokenizer's chat template.")
-    max_tokens: int | None = Field(None, ge=2, description="The longest row. Left out: what fits the model's context.")
+    system_prompt: str | None = Field(None, max_length=65536, description="For rows that have none.")
+    apply_chat_template: bool = Field(
+        True,
+        description="Make a plain-text prompt a user's turn, if the tokenizer has a chat template. "
+        "false continues the text as it is, as TRL does. Conversations always go through the template.",
+    )
+    chat_template: str | None = Field(
+        None, max_length=65536, description="A Jinja chat template in place of the tokenizer's. The result keeps it."
+    )
+    chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, as enable_thinking is.")
+    max_tokens: int | None = Field(
+        None,
+        ge=2,
+        description="The longest row, without what is sampled. Left out: the model's context, less maxNewTokens.",
+    )
     overlong: Literal["drop", "truncate", "fail"] = Field("drop", description="What happens to a longer row.")
+    bad_rows: Literal["fail", "drop"] = Field(
+        "fail", description="What happens to a row that lacks what the algorithm needs."
+    )
     last_batch: Literal["keep", "drop"] = Field("keep", description="What happens to an epoch's last, short batch.")
+
+    @model_validator(mode="after")
+    def _check_template_and_names(self) -> Self:
+        template = self.prompt_template
+        if template is not None and not any(part["column"] for part in TEMPLATE_PART.finditer(template)):
+            raise FieldError("promptTemplate", "names no column, so all prompts would be equal. Add one, as {prompt}.")
+        for role in ("train", "eval"):
+            names = [source.name for source in getattr(self, role)]
+            for index, name in enumerate(names):
+                if name and name in names[:index]:
+                    raise FieldError(f"{role}[{index}].name", f"two sources are named `{name}`. Name them apart.")
+        return self

@@ -1,22 +1,63 @@
 """`spec.rewards`: what scores a completion."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
+from pydantic.alias_generators import to_camel
 
-from rljob_api.spec.base import ImportPath
+from rljob_api.spec.base import FieldError, ImportPath
+from rljob_api.spec.data import METRIC_NAME_PATTERN
 from rljob_api.spec.models import Dtype, ModelSource
+
+_RULES = {"timeout_seconds", "concurrency", "error_score", "max_failed_groups"}
+# A field that a type would ignore is refused.
+FIELDS: dict[str, set[str]] = {
+    "math": _RULES,
+    "python": _RULES | {"function", "signature", "args"},
+    "http": _RULES | {"url", "token_env", "retries"},
+    "model": {*ModelSource.model_fields, "label", "dtype"},
+}
 
 
 class RewardSpec(ModelSource):
     type: Literal["math", "python", "model", "http"] = Field(description="The kind of reward.")
-    name: str | None = Field(None, max_length=63, description="Its name in metrics.")
-    weight: float = Field(1.0, description="Its weight in the sum.")
-    timeout_seconds: float = Field(60.0, gt=0, description="How long one call may take.")
+    name: str | None = Field(
+        None,
+        max_length=63,
+        pattern=METRIC_NAME_PATTERN,
+        description="Its name in metrics. Left out: the function's name, or the type.",
+    )
+    weight: float = Field(1.0, description="Its weight in the sum. At 0 it is only logged.")
+
+    timeout_seconds: float | None = Field(
+        None, gt=0, le=86400, description="How long one call may take. Left out: 10 for math, 60 for python and http."
+    )
+    concurrency: int | None = Field(
+        None,
+        ge=1,
+        le=1024,
+        description="Calls at once. Left out: a process for each core up to 4, or 32 for http and async functions.",
+    )
+    error_score: float = Field(0.0, description="What it adds, before the weight, for a completion that it failed on.")
+    max_failed_groups: int = Field(
+        8,
+        ge=0,
+        description="The job stops when it fails on all completions of this many prompts in a row. "
+        "0 stops at the first error.",
+    )
+
     function: ImportPath | None = Field(None, description="python: the function, as `module:attribute`.")
-    signature: Literal["trl", "verl"] | None = Field(None, description="python: how the function is called.")
+    signature: Literal["trl", "verl"] | None = Field(
+        None, description="python: how the function is called. Left out: told from its parameters."
+    )
     args: dict[str, Any] = Field({}, description="python: further keyword arguments.")
+
     url: str | None = Field(None, max_length=2048, description="http: where completions are posted.")
+    token_env: str | None = Field(
+        None, min_length=1, max_length=253, description="http: the environment variable that holds a bearer token."
+    )
+    retries: int = Field(4, ge=0, le=100, description="http: how often a request that may pass later is sent again.")
+
     label: str | None = Field(None, max_length=256, description="model: the class whose probability is the reward.")
     dtype: Dtype | None = Field(None, description="model: the type it computes in.")
 
@@ -24,3 +65,20 @@ class RewardSpec(ModelSource):
     def key(self) -> str:
         """The name that it is logged under."""
         return self.name or (self.function.rpartition(":")[2] if self.function else self.type)
+
+    @property
+    def timeout(self) -> float:
+        return self.timeout_seconds or (10.0 if self.type == "math" else 60.0)
+
+    @model_validator(mode="after")
+    def _check_fields_of_type(self) -> Self:
+        for field in sorted(self.model_fields_set - FIELDS[self.type] - {"type", "name", "weight"}):
+            users = ", ".join(kind for kind, fields in FIELDS.items() if field in fields)
+            raise FieldError(to_camel(field), f"a {self.type} reward has no such field; remove it. It is for {users}.")
+        if self.type == "python" and not self.function:
+            raise FieldError("function", "is required. Name it as `module:attribute`, such as my_rewards:brevity.")
+        if self.type == "http" and not (self.url or "").startswith(("http://", "https://")):
+            raise FieldError("url", "must start with http:// or https://, as http://grader/score does.")
+        if self.type == "model" and not self.has_source:
+            raise FieldError("path", "is required. Give a hub name or a folder, or use fromJob.")
+        return self

@@ -1,0 +1,98 @@
+"""Reads conversations in the spellings in use, and finds where a prompt ends."""
+
+import ast
+import json
+import re
+from itertools import takewhile
+from typing import Any
+
+from rljob_worker.data.problems import BadRow
+from rljob_worker.data.values import as_text, by_lower_case, common_length
+from rljob_worker.records import Conversation, Text
+
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "function_call"), "assistant"),
+    "observation": "tool",
+}
+_SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
+_ASSISTANT_TURN = "\n\nAssistant:"
+# A transcript in the style of Anthropic's HH data.
+TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
+
+
+def as_text_or_conversation(value: Any, name: str) -> Text:
+    if isinstance(value, str) and _SPELLED_OUT.match(value):
+        value = _parsed(value)
+    if isinstance(value, dict):
+        value = [value]
+    if not isinstance(value, list):
+        return as_text(value, name)
+    if not value:
+        raise BadRow(f"{name} is an empty list. It needs at least one message.")
+    return [_message(message, f"message {number} of {name}") for number, message in enumerate(value, 1)]
+
+
+def as_turns(text: Text, role: str) -> Conversation:
+    return [{"role": role, "content": text}] if isinstance(text, str) else text
+
+
+def as_plain_text(text: Text) -> str:
+    return text if isinstance(text, str) else "\n\n".join(message["content"] for message in text if message["content"])
+
+
+def assistant_turns(messages: Conversation) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def shared_turns(chosen: Conversation, rejected: Conversation) -> int:
+    """How many messages two whole conversations share before an assistant's turn. Each keeps at least one."""
+    pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return max((index for index in assistant_turns(chosen) if index <= shared), default=shared)
+
+
+def shared_characters(chosen: str, rejected: str) -> int:
+    """Where the prompt of two whole texts ends: after the last shared `Assistant:`, or else the last shared word."""
+    shared = chosen[: common_length(chosen, rejected)]
+    if _ASSISTANT_TURN in shared:
+        return shared.rindex(_ASSISTANT_TURN) + len(_ASSISTANT_TURN)
+    if all(text[len(shared) : len(shared) + 1].isspace() or text == shared for text in (chosen, rejected)):
+        return len(shared.rstrip())
+    last_space = max(shared.rfind(" "), shared.rfind("\n"))
+    if last_space < 0:
+        return 0 if shared.isascii() else len(shared)  # some scripts have no spaces
+    return last_space + (shared[last_space] == "\n")
+
+
+def _parsed(cell: str) -> Any:
+    """A conversation in a table's cell, as JSON or as pandas writes it. Text that only starts like one stays text."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return json.loads(json.dumps(parse(cell.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return cell
+
+
+def _message(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BadRow(f'{name} must be an object such as {{"role": "user", "content": "Hi"}}.')
+    # Parquet gives every message the keys of all others, as nulls.
+    fields = {key: item for key, item in by_lower_case(value).items() if item is not None}
+    role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
+    if role is None or (content is None and "tool_calls" not in fields):
+        raise BadRow(f"{name} has no {'role' if role is None else 'content'}. Give it `role` and `content`.")
+    if str(role).strip().lower() not in _ROLES:
+        raise BadRow(f"{name} has the unknown role `{str(role)[:40]}`. Use system, user, assistant or tool.")
+    return {"role": _ROLES[role.strip().lower()], "content": _content(content, name), **fields}
+
+
+def _content(content: Any, name: str) -> str:
+    if not isinstance(content, list):
+        return "" if content is None else as_text(content, f"the content of {name}")
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    if None in texts:
+        raise BadRow(f"{name} has a part that is not text, such as an image. Only text is supported.")
+    return "".join(as_text(text, f"a part of {name}") for text in texts)

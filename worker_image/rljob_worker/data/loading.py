@@ -1,0 +1,153 @@
+"""A job's data: read, checked, tokenized and cut to length."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rljob_api.spec import RLJobSpec
+from rljob_worker.data.dataset import Dataset, cached_folder, write_dataset
+from rljob_worker.data.encoding import FORMAT_KEY, Encoder, record_format
+from rljob_worker.data.problems import BadRow, DataError
+from rljob_worker.data.rows import Progress, Rows, check_answers, no_progress
+from rljob_worker.data.schedule import left_out_of_epoch
+from rljob_worker.data.sources import Source, sources_of
+from rljob_worker.records import Example, Row, Tokens
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Dataset
+    eval: dict[str, Dataset]
+    counts: dict[str, int]
+
+    @property
+    def first_row(self) -> Row:
+        return (self.train or next(iter(self.eval.values())))[0].row
+
+
+def load_data(spec: RLJobSpec, tokenizer: Any, context_length: int | None, progress: Progress = no_progress) -> Data:
+    """Also records the job's row format in the tokenizer, for a later job that uses the result as a reward."""
+    train_sources, eval_sources = sources_of(spec.data, "train"), sources_of(spec.data, "eval")
+    if not spec.algorithm.trains:
+        train_sources, eval_sources = [], eval_sources or train_sources
+    limit = _token_limit(spec, context_length)
+    with ExitStack() as stack:
+
+        def read(sources: Sequence[Source]) -> Rows:
+            rows = stack.enter_context(closing(Rows(spec, sources, progress)))
+            check_answers(rows, spec)
+            return rows
+
+        train_rows = read(train_sources)
+        eval_rows = [read([source]) for source in eval_sources]
+        record_format(tokenizer, spec.data, all_verbatim=0 < train_rows.counts["verbatim"] == train_rows.counts["rows"])
+        tokenizing = _Tokenizing(spec, tokenizer, limit, progress)
+        train = tokenizing.dataset(train_rows, "spec.data.train") if train_sources else Dataset()
+        held_out = {s.name: tokenizing.dataset(rows, s.field) for s, rows in zip(eval_sources, eval_rows, strict=True)}
+
+    counts = Counter(train.counts)
+    if train_sources:
+        counts["last_batch_dropped"] = left_out_of_epoch(len(train), spec)
+    for dataset in held_out.values():
+        counts.update({f"eval_{name}": count for name, count in dataset.counts.items()})
+    return Data(train, held_out, dict(counts))
+
+
+def _token_limit(spec: RLJobSpec, context_length: int | None) -> int | None:
+    if context_length is None:
+        return spec.data.max_tokens
+    room = context_length - (spec.sampling.max_new_tokens if spec.algorithm.generates else 0)
+    if room < 2:
+        raise DataError(
+            f"spec.sampling.maxNewTokens: {spec.sampling.max_new_tokens} leaves no room for a prompt in the model's "
+            f"context of {context_length} tokens. Lower it."
+        )
+    return min(room, spec.data.max_tokens or room)
+
+
+class _Tokenizing:
+    def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: Progress) -> None:
+        self._limit, self._progress = limit, progress
+        self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
+        self._encoder = Encoder(tokenizer)
+        self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows]
+        self._versions = [
+            _describe(tokenizer),
+            *(path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))),
+        ]
+        room = (
+            " that sampling.maxNewTokens leaves" if spec.algorithm.generates and limit != spec.data.max_tokens else ""
+        )
+        self._limit_in_words = f"the limit of {limit} tokens{room}"
+
+    def dataset(self, rows: Rows, field: str) -> Dataset:
+        def fill(folder: Path) -> None:
+            counts = dict.fromkeys(("rows", "bad", "dropped", "truncated"), 0)
+            write_dataset(folder, self._examples(rows, counts), counts)
+
+        key = _digest(rows.checksum, rows.counts, self._settings, self._versions)
+        folder = cached_folder(key, fill, self._progress)
+        # Rows are numbered after some are dropped, so the same rows under another limit may be other data.
+        dataset = Dataset(folder, _digest(rows.fingerprint, Dataset(folder).counts))
+        if not dataset:
+            raise DataError(
+                f"{field}: no row is left: {dataset.counts['dropped']} are longer than {self._limit_in_words}, and "
+                f"{dataset.counts['bad']} are bad. Raise the limit, or set data.overlong: truncate."
+            )
+        for name in ("dropped", "truncated"):
+            if dataset.counts[name]:
+                log.warning("%s: %s %d rows over %s.", field, name, dataset.counts[name], self._limit_in_words)
+        return dataset
+
+    def _examples(self, rows: Rows, counts: dict[str, int]) -> Iterator[Example]:
+        for row in rows:
+            if row.id % 1000 == 0:
+                self._progress(f"tokenizing {row.where}")
+            try:
+                sequences = self._encode(row)
+            except BadRow as problem:
+                rows.reject(row.where, problem)
+                continue
+            length = max(len(sequence.ids) for sequence in sequences)
+            if self._limit is not None and length > self._limit:
+                if self._overlong == "fail":
+                    raise DataError(
+                        f"{row.where}: has {length} tokens, over {self._limit_in_words}. "
+                        "Shorten it, or set data.overlong to drop or truncate."
+                    )
+                counts["dropped" if self._overlong == "drop" else "truncated"] += 1
+                if self._overlong == "drop":
+                    continue
+                sequences = self._encoder.shorten(sequences, self._limit)
+            counts["rows"] += 1
+            yield Example(row, sequences)
+        counts["bad"] = rows.counts["bad"]
+
+    def _encode(self, row: Row) -> tuple[Tokens, ...]:
+        if self._kind == "prompt":
+            if not (prompt := self._encoder.prompt(row)).ids:
+                raise BadRow("its prompt has no tokens. Fill it in, or remove the row.")
+            return (prompt,)
+        replies = (row.completion,) if self._kind == "completion" else (row.chosen, row.rejected)
+        sequences = tuple(self._encoder.completed(row, reply or "") for reply in replies)
+        if not all(any(sequence.loss_mask) for sequence in sequences):
+            raise BadRow("has no token to learn from. Fill it in, or remove the row.")
+        return sequences
+
+
+def _describe(tokenizer: Any) -> str:
+    """All that decides how it tokenizes."""
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    return _digest(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.init_kwargs[FORMAT_KEY])
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

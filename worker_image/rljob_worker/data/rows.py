@@ -1,0 +1,113 @@
+"""Reads and checks every row of some sources, and keeps them on disk. It needs no tokenizer."""
+
+import hashlib
+import json
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rljob_api.spec import RLJobSpec
+from rljob_worker.data.problems import BadRow, DataError
+from rljob_worker.data.shapes import Shapes, as_understood
+from rljob_worker.data.sources import Source
+from rljob_worker.records import Row
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[str], None]
+_MAX_WARNINGS = 5
+_MAX_COLUMNS = 1000
+
+
+def no_progress(activity: str) -> None:
+    """For callers that nobody watches."""
+
+
+class Rows:
+    """Every row has every column of every source, as None where it had none, which is what TRL's functions expect."""
+
+    def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: Progress = no_progress) -> None:
+        self.counts: Counter[str] = Counter()
+        self.first_without_answer: str | None = None
+        self._drop_bad_rows = spec.data.bad_rows == "drop"
+        self._columns: dict[str, None] = {}
+        self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
+        self._meaning, self._content = hashlib.sha256(), hashlib.sha256()
+        for source in sources:
+            self._read(source, spec, progress)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what the rows mean. Moving a file or saving it in another format does not change it."""
+        return self._meaning.hexdigest()
+
+    @property
+    def checksum(self) -> str:
+        """Of everything that they hold, their files' names included."""
+        return self._content.hexdigest()
+
+    def __iter__(self) -> Iterator[Row]:
+        self._file.seek(0)
+        for line in self._file:
+            fields = json.loads(line)
+            yield Row(**fields | {"columns": self._columns | fields["columns"]})
+
+    def close(self) -> None:
+        self._file.close()
+
+    def reject(self, where: str, problem: BadRow) -> None:
+        """Follows data.badRows."""
+        if not self._drop_bad_rows:
+            raise DataError(f"{where}: {problem}") from None
+        self.counts["bad"] += 1
+        if self.counts["bad"] <= _MAX_WARNINGS:
+            log.warning("Dropped %s: %s", where, problem)
+
+    def _read(self, source: Source, spec: RLJobSpec, progress: Progress) -> None:
+        algorithm = spec.algorithm
+        shapes = Shapes(spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel")
+        before = self.counts["rows"]
+        for index, (where, record) in enumerate(source.records()):
+            if index % 1000 == 0:
+                progress(f"reading {where}")
+            try:
+                self._add(shapes.understand(record, self.counts["rows"], source.name, where))
+            except BadRow as problem:
+                self.reject(where, problem)
+        if self.counts["rows"] == before:
+            raise DataError(f"{source.field}.path: {source.name} has no usable rows. Add some, or remove the source.")
+
+    def _add(self, row: Row) -> None:
+        line = _encoded(vars(row))
+        self._file.write(line)
+        self._content.update(line)
+        self._meaning.update(_encoded(as_understood(row)))
+        if len(self._columns) < _MAX_COLUMNS:
+            self._columns.update(dict.fromkeys(row.columns))
+        self.counts["rows"] += 1
+        self.counts["verbatim"] += row.verbatim
+        if row.answer is None:
+            self.counts["without_answer"] += 1
+            self.first_without_answer = self.first_without_answer or row.where
+
+
+def check_answers(rows: Rows, spec: RLJobSpec) -> None:
+    """A row without a ground truth is left to the other rewards. It is a mistake if there are none, or if all are."""
+    kinds = {reward.type for reward in spec.rewards}
+    missing = rows.counts["without_answer"]
+    if "math" in kinds and missing and (kinds == {"math"} or missing == rows.counts["rows"]):
+        raise DataError(
+            f"{rows.first_without_answer}: has no ground truth for the math reward ({missing} of {rows.counts['rows']} "
+            "rows have none). Put it in an `answer` column, or name its column with `columns: {answer: NAME}`."
+        )
+
+
+def _encoded(value: Any) -> bytes:
+    try:
+        return f"{json.dumps(value, ensure_ascii=False, allow_nan=False)}\n".encode()
+    except UnicodeEncodeError:
+        raise BadRow("is not UTF-8 text. Save the file as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
+    except ValueError:
+        raise BadRow("has a number that is too large. Put it in quotes.") from None

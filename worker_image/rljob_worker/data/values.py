@@ -1,0 +1,79 @@
+"""The values in a record's cells."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+from rljob_worker.data.problems import BadRow
+
+MAX_ROW_CHARACTERS = 32 << 20
+
+
+class TypedNumber(float):
+    """A number that remembers its spelling, so that a ground truth of 1.50 does not become 1.5."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+
+def plain(value: Any) -> Any:
+    """A value from Arrow as one that JSON can hold. NaN is how pandas writes an empty cell."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def as_text(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, TypedNumber):
+        return value.text
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return str(value)
+    kind = "empty" if value is None else "a list" if isinstance(value, list) else "an object"
+    raise BadRow(f"{name} must be text, but is {kind}.")
+
+
+def by_lower_case(record: dict[str, Any]) -> dict[str, Any]:
+    """Of names that differ only in case or padding, the one that is already plain wins."""
+    lowered: dict[str, Any] = {}
+    for key, value in record.items():
+        name = key.strip().lower()
+        if name == key or name not in lowered:
+            lowered[name] = value
+    return lowered
+
+
+def look_up(record: Any, path: str) -> Any:
+    """The value of a column, in any letter case. Dots reach into objects and lists. Raises KeyError."""
+    if isinstance(record, list):
+        record = {str(index): item for index, item in enumerate(record)}
+    if not isinstance(record, dict):
+        raise KeyError(path)
+    if path in record:
+        return record[path]
+    lowered = by_lower_case(record)
+    if path.strip().lower() in lowered:
+        return lowered[path.strip().lower()]
+    first, dot, rest = path.partition(".")
+    if not dot:
+        raise KeyError(path)
+    return look_up(look_up(record, first), rest)
+
+
+def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many characters or items two sequences start with in common."""
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071

@@ -1,0 +1,1 @@
+"""What scores a completion. Only `model` imports torch."""

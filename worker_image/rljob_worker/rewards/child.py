@@ -1,0 +1,106 @@
+"""A reward process. It reads requests from standard input and writes replies to standard output, as JSON Lines.
+
+The process that is started only stands guard over a fork that does the work. Code that is stuck in C cannot notice
+that its parent died, so the guard does, and ends the fork with everything that it started.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from rljob_api.errors import UserError
+from rljob_worker.rewards.outcome import Misuse
+from rljob_worker.user_code import describe_error
+
+_WATCH_SECONDS = 0.05
+
+
+def main(parent: int) -> None:
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What user code prints goes to the log, and it has nothing to read.
+    os.dup2(2, 1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # the guard asks for it instead
+    if worker := os.fork():
+        _guard(parent, worker, replies)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    _serve(requests, replies)
+
+
+def _guard(parent: int, worker: int, replies: BinaryIO) -> None:
+    try:
+        while os.getppid() == parent and signal.SIGTERM not in signal.sigpending():
+            time.sleep(_WATCH_SECONDS)
+            ended, status = os.waitpid(worker, os.WNOHANG)
+            if ended:
+                code = os.waitstatus_to_exitcode(status)
+                cause = f"exit code {code}" if code >= 0 else signal.Signals(-code).name
+                _send(replies, {"ended": f"its process ended with {cause}"})
+                return
+        os.kill(worker, signal.SIGKILL)
+        os.waitpid(worker, 0)
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+
+def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
+    """The first request says which reward this is. Calls run on the main thread, where user code may set alarms."""
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    setup = json.loads(requests.readline())
+    try:
+        scorer = _create_scorer(setup)
+    except (Misuse, UserError) as error:
+        _send(replies, {"id": setup["id"], "misuse": str(error), "complete": isinstance(error, UserError)})
+        return
+    _send(replies, {"id": setup["id"], "per_completion": scorer.per_completion, "is_async": scorer.is_async})
+
+    async def answer(request: dict[str, Any]) -> None:
+        reply: dict[str, Any]
+        try:
+            reply = {"outcomes": [vars(outcome) for outcome in await scorer(request["row"], request["samples"])]}
+        except Misuse as error:
+            reply = {"misuse": str(error)}
+        except BaseException as error:
+            reply = {"error": describe_error(error)}
+        _send(replies, {"id": request["id"], **reply})
+
+    def listen() -> None:
+        for line in requests:
+            asyncio.run_coroutine_threadsafe(answer(json.loads(line)), loop)
+
+    if scorer.is_async:
+        threading.Thread(target=listen, daemon=True).start()
+        loop.run_forever()
+    for line in requests:
+        # Outside of the loop, so that a plain function may call asyncio.run itself.
+        with suppress(StopIteration):
+            answer(json.loads(line)).send(None)
+
+
+def _create_scorer(setup: dict[str, Any]) -> Any:
+    if setup["type"] == "math":
+        from rljob_worker.rewards.verifier import MathVerifier
+
+        return MathVerifier()
+    from rljob_worker.rewards.functions import UserFunction
+
+    function = UserFunction(setup["function"], setup["field"], setup["signature"], setup["args"], setup["tokenizer"])
+    if setup["row"]:
+        function.check(setup["row"])
+    return function
+
+
+def _send(replies: BinaryIO, message: dict[str, Any]) -> None:
+    replies.write(f"{json.dumps(message)}\n".encode())
+    replies.flush()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

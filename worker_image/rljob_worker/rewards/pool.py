@@ -1,0 +1,100 @@
+"""Runs the verifier or a user's function in processes, and replaces those that hang or crash."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.records import Row, Sample
+from rljob_worker.rewards.outcome import Misuse, Outcome
+from rljob_worker.rewards.process import Lost, RewardProcess
+
+log = logging.getLogger(__name__)
+
+CONCURRENT_REQUESTS = 32
+_MAX_PROCESSES = 4
+
+
+class ProcessPool:
+    """A plain function has a process to itself for each call. The calls of an async one share a process."""
+
+    def __init__(self, spec: RewardSpec, field: str, tokenizer: str | None = None, row: Row | None = None) -> None:
+        """With a row, starting also checks that the function's parameters can be filled from it."""
+        self._spec = spec
+        self._setup = {"type": spec.type, "function": spec.function, "signature": spec.signature, "args": spec.args}
+        self._setup |= {"field": field, "tokenizer": tokenizer, "row": vars(row) if row else None}
+        self._processes: list[RewardProcess] = []
+        self._idle: list[RewardProcess] = []
+        self._first: RewardProcess | None = None
+        self._shared: RewardProcess | None = None
+        self._closed = False
+        self._own_turns = asyncio.Semaphore(spec.concurrency or min(os.cpu_count() or 1, _MAX_PROCESSES))
+        self._shared_turns = asyncio.Semaphore(spec.concurrency or CONCURRENT_REQUESTS)
+
+    async def start(self) -> dict[str, Any]:
+        """Loads the reward, and says of what kind it is."""
+        if self._first is None:
+            self._first = self._shared = self._new_process()
+        try:
+            kind = await self._first.ready()
+        except Lost as lost:
+            raise Misuse(f"cannot be loaded: {lost}.") from None
+        if self._shared and not kind["is_async"]:
+            self._idle.append(self._shared)
+            self._shared = None
+        return kind
+
+    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
+        if not (await self.start())["per_completion"]:
+            outcomes, error = await self._call(row, samples)
+            if error is None or len(samples) == 1:
+                return outcomes
+            # So that one completion that breaks the function does not cost the others their rewards.
+            log.info("%s failed on a group (%s). Scoring its completions one by one.", self._spec.key, error)
+        results = await asyncio.gather(*(self._call(row, [sample]) for sample in samples))
+        return [outcomes[0] for outcomes, _ in results]
+
+    def close(self) -> None:
+        self._closed = True
+        for process in self._processes:
+            process.stop()
+        for process in self._processes:
+            process.close()
+
+    async def _call(self, row: Row, samples: Sequence[Sample]) -> tuple[list[Outcome], str | None]:
+        described = [{"text": s.text, "token_ids": s.token_ids, "step": max(s.versions, default=0)} for s in samples]
+        try:
+            reply = await self._send({"row": vars(row), "samples": described})
+        except Lost as lost:
+            reply = {"error": str(lost)}
+        if "error" in reply:
+            return [Outcome(error=reply["error"])] * len(samples), reply["error"]
+        return [Outcome(**fields) for fields in reply["outcomes"]], None
+
+    async def _send(self, request: dict[str, Any]) -> dict[str, Any]:
+        if self._shared:
+            async with self._shared_turns:
+                if self._shared.ended:
+                    self._shared = self._new_process()
+                # Any call in a shared process may be the one that brought it down, so each is then tried alone.
+                with suppress(Lost):
+                    return await self._shared.call(request, self._spec.timeout)
+        async with self._own_turns:
+            self._idle = [process for process in self._idle if not process.ended]
+            process = self._idle.pop() if self._idle else self._new_process()
+            try:
+                return await process.call(request, self._spec.timeout)
+            except asyncio.CancelledError:
+                process.stop()  # it is still busy, which would count against the next call's time
+                raise
+            finally:
+                self._idle.append(process)
+
+    def _new_process(self) -> RewardProcess:
+        if self._closed:
+            raise asyncio.CancelledError
+        self._processes = [*(process for process in self._processes if not process.ended), RewardProcess(self._setup)]
+        return self._processes[-1]
