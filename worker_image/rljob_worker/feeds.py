@@ -77,15 +77,16 @@ class DataFeed:
 class SampleFeed:
     def __init__(self, context: Context, rollouts: Rollouts, scoring: Scoring, replay: Replay | None) -> None:
         self._context, self._rollouts, self._scoring, self._replay = context, rollouts, scoring, replay
-        # A stop between the rounds of a step must not lose the rows of its earlier rounds.
-        self._before_resampling: dict[str, Any] | None = None
+        # A stop in the middle of a step's sampling must not lose the rows that it has drawn.
+        self._before_step: dict[str, Any] | None = None
 
     def take(self, step: int) -> tuple[Batch, SampleLines]:
         self._context.reporter.progress("generating")
+        self._before_step = self._rollouts.state()
+        sampled = groups = self._draw(step)
         if self._context.spec.algorithm.resample_rounds:
-            sampled, groups = self._resample(step)
-        else:
-            sampled = groups = self._draw(step)
+            sampled, groups = self._resample(step, sampled)
+        self._before_step = None
         self._record(step, sampled)
         if self._replay is not None:
             self._context.stats.set({"replay/kept_groups": len(self._replay)})
@@ -102,7 +103,7 @@ class SampleFeed:
 
     def state(self) -> dict[str, Any]:
         replay = [] if self._replay is None else self._replay.state()
-        return {"rollouts": self._before_resampling or self._rollouts.state(), "replay": replay}
+        return {"rollouts": self._before_step or self._rollouts.state(), "replay": replay}
 
     def load_state(self, state: dict[str, Any]) -> None:
         self._rollouts.load_state(state["rollouts"])
@@ -114,16 +115,13 @@ class SampleFeed:
             groups = self._rollouts.take(step)
         return self._scoring.add_model_rewards(groups)
 
-    def _resample(self, step: int) -> tuple[list[Group], list[Group]]:
+    def _resample(self, step: int, sampled: list[Group]) -> tuple[list[Group], list[Group]]:
         """All the groups that were drawn, and up to one batch of those whose rewards differ."""
-        self._before_resampling = self._rollouts.state()
-        sampled = self._draw(step)
         wanted, varied = len(sampled), list(filter(self._varies, sampled))
         for _ in range(self._context.spec.algorithm.resample_rounds):
             if len(varied) < wanted:
                 further = self._draw(step)
                 sampled, varied = sampled + further, varied + list(filter(self._varies, further))
-        self._before_resampling = None
         self._context.stats.set({"resampled_rows": len(sampled) - wanted})
         return sampled, varied[:wanted]
 

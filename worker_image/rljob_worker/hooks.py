@@ -1,12 +1,11 @@
 """The user's functions that the loop calls: step hooks, the replay choice and an evaluation's post-processing."""
 
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
 from rljob_api.errors import UserError
 from rljob_worker.context import Context
-from rljob_worker.user_code import load_attribute
+from rljob_worker.user_code import describe_error, load_attribute
 
 
 class Hook:
@@ -30,9 +29,7 @@ class Hook:
             try:
                 result = self._function(*arguments)
             except (Exception, SystemExit) as error:
-                place = traceback.extract_tb(error.__traceback__)[:2][-1]
-                cause = f"{type(error).__name__} in step {step} ({place.filename}, line {place.lineno}): {error}"
-                raise self.error(f"raised {cause}. Mend the function") from error
+                raise self.error(f"raised {describe_error(error)} in step {step}. Mend the function") from error
         return self._context.ranks.broadcast(result)
 
     def metrics(self, step: int, *arguments: Any) -> dict[str, float]:

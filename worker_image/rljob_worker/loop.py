@@ -31,7 +31,6 @@ class Loop:
     export: Callable[[str], None]  # writes the actor to this folder of the output
 
     step: int = 0  # how many steps the weights have been trained for
-    saved_step: int = 0
     # That step's metrics and samples until they are logged. A stop in between saves them, and the resume goes on.
     unlogged: dict[str, Any] | None = None
 
@@ -74,15 +73,13 @@ class Loop:
         self.unlogged = None
 
     def _checkpoint(self) -> None:
-        if self.step > self.saved_step:
-            extra = {"feed": self.feed.state(), "trainer": self.trainer.state(), "unlogged": self.unlogged}
-            with self.context.stats.timed("checkpoint"):
-                self.checkpoints.save(self.step, self.engines, extra)
-            self.saved_step = self.step
+        extra = {"feed": self.feed.state(), "trainer": self.trainer.state(), "unlogged": self.unlogged}
+        with self.context.stats.timed("checkpoint"):
+            self.checkpoints.save(self.step, self.engines, extra)
 
     def _restore(self) -> None:
         self.step, extra = self.checkpoints.restore(self.engines)
-        self.saved_step, self.unlogged = self.step, extra.get("unlogged", {"metrics": {}, "samples": []})
+        self.unlogged = extra.get("unlogged", {"metrics": {}, "samples": []})
         if extra:
             self.feed.load_state(extra["feed"])
             self.trainer.load_state(extra["trainer"])

@@ -15,13 +15,12 @@ from rljob_worker.rewards.total import total_reward
 class Scoring:
     context: Context
     models: Models
-    tokenizer: Any
 
     def add_model_rewards(self, groups: list[Group]) -> list[Group]:
         if not self.models.rewards:
             return groups
         with self.context.stats.timed("rew_inf"):
-            return score_with_models(groups, self.context.spec.rewards, self.models, self.tokenizer)
+            return score_with_models(groups, self.context.spec.rewards, self.models)
 
     def rewards(self, group: Group) -> list[float]:
         """Each sample's weighted sum."""

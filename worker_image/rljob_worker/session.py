@@ -59,7 +59,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
                 spec, plan.generation, assignment, ranks, reporter, folder, sampling, schedule, models.actor_weights
             )
             rollouts = stack.enter_context(closing(create_rollouts(config)))
-            scoring = Scoring(context, models, tokenizer)
+            scoring = Scoring(context, models)
             replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None
             feed = SampleFeed(context, rollouts, scoring, replay)
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from rljob_api.allocation import Call
 from rljob_api.errors import UserError
@@ -14,6 +14,7 @@ from rljob_worker.context import Context
 from rljob_worker.learning_rate import learning_rate
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
 from rljob_worker.models import Models
+from rljob_worker.stats import Stats
 
 IDLE_STEPS_BEFORE_WARNING = 3
 NON_FINITE_STEPS_BEFORE_FAILURE = 10
@@ -23,21 +24,15 @@ NON_FINITE_STEPS_BEFORE_FAILURE = 10
 class _TimedModels:
     """The models as an algorithm sees them."""
 
-    context: Context
+    stats: Stats
     models: Models
 
     def forward(self, call: Call, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
-        with self.context.stats.timed(self.begin(call)):
+        with self.stats.timed(call):
             return self.models.forward(call, batch, wants=wants)
 
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
         return self.models.engine("actor_train").data_parallel_shares(batch)
-
-    def begin(self, call: Call) -> Call:
-        if not self.models.has(call):
-            raise UserError(f"spec.algorithm.calls: the algorithm makes the call {call}. Add it to this list.")
-        self.context.reporter.progress(f"running {call}")
-        return call
 
 
 @dataclass
@@ -50,7 +45,7 @@ class _Skips:
 class Trainer:
     def __init__(self, context: Context, algorithm: Algorithm, models: Models) -> None:
         self._context, self._algorithm, self._models = context, algorithm, models
-        self._timed = _TimedModels(context, models)
+        self._timed = _TimedModels(context.stats, models)
         self._skips = _Skips()
 
     def train(self, step: int, batch: Batch) -> None:
@@ -98,7 +93,7 @@ class Trainer:
 
     def _apply(self, step: int, update: Update) -> bool:
         stats, rate = self._context.stats, self._rate(update.model, step)
-        with stats.timed(self._timed.begin(update.call)):
+        with stats.timed(update.call):
             result = self._models.train(update.call, update.batch, update.loss, rate, wants=update.wants)
         stats.total("updates" if result.updated else "non_finite_updates", 1)
         with nullcontext() if update.model == "actor" else stats.scope(update.model):
@@ -108,7 +103,7 @@ class Trainer:
             self._algorithm.measure(update, result.outputs)
         return result.updated
 
-    def _rate(self, model: Any, step: int) -> float:
+    def _rate(self, model: Literal["actor", "critic"], step: int) -> float:
         return learning_rate(self._context.spec.models.resolved(model).optimizer, step, self._context.total_steps)
 
     def _watch_for_idleness(self, idle: bool) -> None:

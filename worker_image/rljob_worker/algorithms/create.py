@@ -15,7 +15,7 @@ from rljob_worker.algorithms.ppo import Ppo
 from rljob_worker.algorithms.reward_model import RewardModel
 from rljob_worker.algorithms.sft import Sft
 from rljob_worker.stats import Stats
-from rljob_worker.user_code import load_attribute
+from rljob_worker.user_code import describe_error, load_attribute
 
 BUILT_IN: dict[str, type[Algorithm]] = {
     "sft": Sft,
@@ -47,11 +47,10 @@ def blamed_on_its_author(kind: type[Algorithm]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-            file = frame.f_code.co_filename
-            if Path(file).is_relative_to(_WORKER):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if Path(frame.f_code.co_filename).is_relative_to(_WORKER):
                 break
             if frame.f_globals.get("__name__") == kind.__module__:
-                problem = f"{kind.__name__} raised {type(error).__name__} ({file}, line {line}): {error}"
+                problem = f"{kind.__name__} raised {describe_error(error)}"
                 raise UserError(f"{_FIELD}: {problem}. Mend the algorithm.", "UserCodeFailed") from error
         raise
