@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rljob.commands import plan
+from rljob.commands import plan, run
 from rljob_api.errors import ManifestError, UserError
 
 app = typer.Typer(
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.callback()(lambda: None)
+app.command()(run.run)
 app.command()(plan.plan)
 
 

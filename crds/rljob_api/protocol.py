@@ -12,6 +12,10 @@ WorkerRole = Literal["trainer", "generation"]
 ASSIGNMENT_VARIABLE = "RLJOB_ASSIGNMENT"  # an Assignment as JSON
 TOKEN_VARIABLE = "RLJOB_TOKEN"  # opens every route; sent as `Authorization: Bearer`
 READ_TOKEN_VARIABLE = "RLJOB_READ_TOKEN"  # opens only the routes that report
+LOG_FORMAT_VARIABLE = "RLJOB_LOG_FORMAT"  # optional; `json` makes each log line a JSON object
+
+MAX_REPLY_BYTES = 1 << 20  # of the routes that report; a list that would be longer is cut short
+MAX_OUTCOME_BYTES = 4096
 
 HTTP_PORT = 8000
 RENDEZVOUS_PORT = 29500
@@ -64,6 +68,7 @@ class Report(Message):
     waiting_for_servers: bool = False
     checkpoint_step: int | None = None
     warnings: list[str] = []
+    rehearsal: bool = False
 
 
 class Ending(StrEnum):
@@ -74,7 +79,7 @@ class Ending(StrEnum):
 
 
 class Outcome(Message):
-    """A worker's last words, at most 4096 bytes as JSON. A worker that leaves none was killed."""
+    """A worker's last words, at most MAX_OUTCOME_BYTES as JSON. A worker that leaves none was killed."""
 
     ending: Ending
     reason: str = ""  # CamelCase

@@ -10,6 +10,7 @@ from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.context import Context
 from rljob_worker.data.loading import load_data
 from rljob_worker.data.schedule import Schedule
+from rljob_worker.downloads import downloading
 from rljob_worker.evaluation import Evaluation, LossEvaluation, RewardEvaluation
 from rljob_worker.feeds import DataFeed, Feed, SampleFeed
 from rljob_worker.hooks import Hooks
@@ -34,15 +35,15 @@ from rljob_worker.trainer import Trainer
 def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter) -> None:
     plan = make_plan(spec)
     with ExitStack() as stack:
-        output = stack.enter_context(closing(OutputFolder(assignment, spec, ranks)))
+        output = stack.enter_context(closing(OutputFolder(assignment, spec, ranks, reporter)))
         sources = ModelSources(assignment, spec, output, ranks, reporter)
         actor = spec.models.actor
         folder = sources.fetch(actor, "spec.models.actor", weights=False)
         tokenizer = load_tokenizer(folder, actor.trust_remote_code)
 
-        reporter.progress("reading the data")
         context_tokens = context_length(load_config(folder, actor.trust_remote_code))
-        data = load_data(spec, tokenizer, context_tokens, reporter.progress)
+        with downloading("reading the data", ranks, reporter):
+            data = load_data(spec, tokenizer, context_tokens, reporter.progress)
         schedule = Schedule(data.train, spec)
         check_rewards(spec.rewards, data.first_row)
         context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
@@ -72,3 +73,4 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         Loop(
             context, feed, trainer, evaluation, journal, hooks.before_step, models.trained, checkpoints, output, export
         ).run()
+        output.finish()

@@ -4,12 +4,25 @@ from pydantic import Field
 
 from rljob_api.spec.base import Section
 
+DEFAULT_INTERVAL_SECONDS = 900
+
 
 class CheckpointSpec(Section):
     every_steps: int | None = Field(None, ge=1, description="Take a checkpoint every so many steps.")
-    every_seconds: int | None = Field(None, ge=1, description="Take a checkpoint every so many seconds.")
+    every_seconds: int | None = Field(
+        None,
+        ge=1,
+        description="Take a checkpoint after the first step that ends this long after the last one. "
+        f"With neither this nor everySteps: {DEFAULT_INTERVAL_SECONDS}.",
+    )
     keep: int = Field(2, ge=1, description="How many of the newest checkpoints are kept.")
-    export_every_steps: int | None = Field(None, ge=1, description="Also keep a loadable model every so many steps.")
+    export_every_steps: int | None = Field(
+        None, ge=1, description="Also keep a loadable model under exports/ every so many steps."
+    )
+
+    @property
+    def interval_seconds(self) -> int | None:
+        return self.every_seconds or (None if self.every_steps else DEFAULT_INTERVAL_SECONDS)
 
 
 class ResumeFrom(Section):

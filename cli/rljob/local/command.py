@@ -1,0 +1,92 @@
+"""Checks all of a file's jobs, then runs them one after another."""
+
+import signal
+import sys
+import time
+from pathlib import Path
+
+from rljob.local.devices import Devices
+from rljob.local.display import Display, printable, short_path
+from rljob.local.order import place_jobs
+from rljob.local.runner import LocalRun
+from rljob.local.summary import summarize
+from rljob.local.surroundings import environment, laid_out_files
+from rljob.preflight import require_files
+from rljob_api.errors import ManifestError, UserError
+from rljob_api.manifest import Manifest
+from rljob_api.plan import make_plan
+from rljob_api.spec import RLJob
+from rljob_api.status import Phase
+
+_TICK_SECONDS = 0.2
+_BAD_MANIFEST_REASONS = ("InvalidSpec", "ModelNotFound", "CheckpointNotFound")
+
+
+def run_manifest(manifest: Manifest, output: str | None, verbose: bool) -> None:
+    """Returns only if every job has succeeded."""
+    for job in manifest.jobs:
+        _check(manifest, job)
+    for number, placed in enumerate(place_jobs(manifest, output)):
+        print(end="\n" if number else "")
+        with LocalRun(manifest, placed, verbose) as run:
+            if run.start.finished:
+                print(f"{run.job.name} has already finished. To train it again, remove {short_path(placed.output)}.")
+            else:
+                _follow(run, verbose)
+            print(f"\n{summarize(run.store, run.spec.rehearsal)}", flush=True)
+
+
+def _check(manifest: Manifest, job: RLJob) -> None:
+    if job.spec.suspend:
+        raise ManifestError("spec.suspend: is true, so nothing would run. Add --set suspend=false.")
+    plan = make_plan(job.spec)
+    if plan.generation and plan.generation.decoupled and not plan.generation_replicas:
+        raise ManifestError("spec.generation.replicas: is 0, and nothing here would raise it. Set it to 1 or more.")
+    require_files(manifest, job)
+    laid_out_files(manifest, job)
+    environment(manifest, job)
+    Devices.find(job.spec, plan)
+
+
+def _follow(run: LocalRun, verbose: bool) -> None:
+    signals: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: signals.append(number))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        with Display(run, plain=verbose) as display:
+            display.say(_introduction(run))
+            for note in run.notes:
+                display.say(f"note: {note}")
+            while not run.over and len(signals) < 2:
+                if signals and not run.status.finished:
+                    display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
+                    run.suspend()
+                run.tick()
+                display.update()
+                time.sleep(_TICK_SECONDS)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if run.status.phase is Phase.FAILED:
+        raise _failure(run, verbose)
+    if run.status.phase is not Phase.SUCCEEDED:
+        step = run.status.progress.checkpoint_step
+        print(f"Stopped. The same command {f'resumes from step {step}' if step else 'starts it again'}.", flush=True)
+        sys.exit(128 + signals[0])
+
+
+def _introduction(run: LocalRun) -> str:
+    plan, device = run.plan, "GPU" if run.devices.gpus else "CPU"
+    count = plan.trainer_devices + plan.generation_devices
+    devices = f"{count} {device} process{'es' if count > 1 else ''}"
+    verb = "Resuming" if run.start.resumes else "Rehearsing" if run.spec.rehearsal else "Running"
+    return f"{verb} {run.job.name} ({run.spec.algorithm.name}) on {devices}, into {short_path(run.store.location)}"
+
+
+def _failure(run: LocalRun, verbose: bool) -> UserError:
+    status = run.status
+    logs = "" if verbose else f"\nThe logs are in {short_path(Path(run.log_of('trainer', 0)).parent)}."
+    kind = ManifestError if status.reason in _BAD_MANIFEST_REASONS else UserError
+    return kind(printable(f"{run.job.name} failed ({status.reason}): {status.message}{logs}"), status.reason)

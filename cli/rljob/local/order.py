@@ -1,0 +1,68 @@
+"""The order of a file's jobs, and the output folder of each."""
+
+import graphlib
+from dataclasses import dataclass
+
+from rljob_api.errors import ManifestError
+from rljob_api.manifest import Manifest
+from rljob_api.plan import make_plan
+from rljob_api.spec import RLJob
+from rljob_worker.output.record import MODEL, read_record
+from rljob_worker.output.store import Store, local_path
+
+DEFAULT_OUTPUTS = "outputs"
+
+
+@dataclass(frozen=True)
+class Placed:
+    job: RLJob
+    output: str
+    job_outputs: dict[str, str]  # of the jobs that it starts from
+
+
+def place_jobs(manifest: Manifest, output: str | None) -> list[Placed]:
+    """Each job comes after those it starts from. `output` is a lone job's folder, or holds one for each of several."""
+    jobs = {job.name: job for job in manifest.jobs}
+    if len(jobs) < len(manifest.jobs):
+        raise ManifestError("metadata.name: two RLJobs in the file have the same name. Name them apart.")
+    given = output or DEFAULT_OUTPUTS
+    given = str(local_path(given) or given.rstrip("/"))
+    if output and len(jobs) == 1:
+        beside, folders = given.rpartition("/")[0], dict.fromkeys(jobs, given)
+    else:
+        beside, folders = given, {name: f"{given}/{_folder_name(name, job)}" for name, job in jobs.items()}
+    needs = {name: _needs(job) for name, job in jobs.items()}
+    try:
+        order = list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        circle = " -> ".join(error.args[1])
+        raise ManifestError(f"fromJob: these jobs wait for each other: {circle}. Give one of them a path.") from None
+
+    def outputs_for(job: RLJob) -> dict[str, str]:
+        return {
+            name: folders.get(name) or _earlier(name, field, job, beside) for name, field in needs[job.name].items()
+        }
+
+    return [Placed(jobs[name], folders[name], outputs_for(jobs[name])) for name in order if name in jobs]
+
+
+def _folder_name(name: str, job: RLJob) -> str:
+    return f"{name}-rehearsal" if job.spec.rehearsal else name
+
+
+def _needs(job: RLJob) -> dict[str, str]:
+    """The jobs that it starts from, each with the first field that names it."""
+    replicas = reversed(make_plan(job.spec).replicas)
+    return {replica.model.from_job: replica.field for replica in replicas if replica.model.from_job}
+
+
+def _earlier(name: str, field: str, job: RLJob, beside: str) -> str:
+    for parent in (beside, local_path(DEFAULT_OUTPUTS)):
+        for folder in (name, _folder_name(name, job)):
+            store = Store(f"{parent}/{folder}")
+            if (record := read_record(store)) and record.finished and store.exists(MODEL):
+                return store.location
+    raise ManifestError(
+        f"{field}.fromJob: {name} is not in this file, and {beside}/{name} holds no finished run of it. "
+        "Run that job first, or give its model's folder as path."
+    )

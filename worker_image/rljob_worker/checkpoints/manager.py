@@ -1,0 +1,156 @@
+"""When a checkpoint is due, writing it while training goes on, and resuming from one."""
+
+import json
+import logging
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from rljob_api.errors import UserError
+from rljob_api.spec import RLJobSpec
+from rljob_worker.checkpoints.catalog import STATE, Checkpoint, list_checkpoints
+from rljob_worker.checkpoints.search import Search
+from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors, snapshot
+from rljob_worker.engines.base import Engine
+from rljob_worker.output.folder import OutputFolder
+from rljob_worker.output.store import Store
+from rljob_worker.ranks import TIMEOUT, Ranks
+from rljob_worker.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """Every rank calls every method."""
+
+    def __init__(
+        self, spec: RLJobSpec, output: OutputFolder, ranks: Ranks, reporter: Reporter, data_fingerprint: str
+    ) -> None:
+        self._spec, self._output, self._ranks, self._reporter = spec, output, ranks, reporter
+        # A position in the data is a count of batches. It means the same rows only while these stay the same.
+        self._position_depends_on = {"data.train": data_fingerprint, "batchSize": spec.batch_size}
+        # The writing thread's collectives must not interleave with training's, so they have a group of their own.
+        group = dist.new_group(backend="gloo", timeout=TIMEOUT) if ranks.size > 1 else None
+        self._writers = replace(ranks, control=group)
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._damaged: set[Checkpoint] = set()
+        self._last_step, self._last_time = 0, time.monotonic()
+
+    def restore(self, engines: Mapping[str, Engine]) -> tuple[int, dict[str, Any]]:
+        """The step and the `extra` of the job's newest whole checkpoint, or else of spec.resumeFrom, or (0, {})."""
+        step, extra = 0, {}
+        own = Search(self._output.store, self._ranks, self._reporter)
+        if found := own.own(ever_committed=self._output.record.checkpoint_step is not None):
+            step, extra = found.step, self._load(own.store, found, engines)
+            self._last_step = step
+            self._reporter.checkpointed(step)
+        elif choice := self._spec.resume_from:
+            self._output.history = Store(choice.path)
+            found = Search(self._output.history, self._ranks, self._reporter).chosen(choice)
+            step, extra = found.step, self._load(self._output.history, found, engines)
+            self._last_step = step
+        self._output.update_record(checkpoint_step=step if self._output.history is own.store and step else None)
+        self._damaged, self._last_time = set(own.passed_over), time.monotonic()
+        self._reporter.training_began()
+        return step, extra
+
+    def due(self, step: int) -> bool:
+        """Also raises the error of a checkpoint that has failed in the background."""
+        if self._writing and self._writing.done():
+            self.wait()
+        every_steps, seconds = self._spec.checkpoint.every_steps, self._spec.checkpoint.interval_seconds
+        if every_steps and step % every_steps == 0:
+            return True
+        return seconds is not None and self._ranks.broadcast(time.monotonic() - self._last_time >= seconds)
+
+    def save(self, step: int, engines: Mapping[str, Engine], extra: dict[str, Any]) -> None:
+        """Returns once the state is copied to host memory. A step that is saved already is not saved again."""
+        if step == self._last_step:
+            return
+        self.wait()
+        self._reporter.progress("taking a checkpoint")
+        tensors = snapshot({name: engine.state() for name, engine in engines.items()})
+        state = {"positionDependsOn": self._position_depends_on, "extra": extra}
+        content = json.dumps(state).encode() if self._ranks.is_first else b""
+        self._writing = self._thread.submit(self._write, Checkpoint(step, self._output.attempt), tensors, content)
+        self._last_step, self._last_time = step, time.monotonic()
+
+    def wait(self) -> None:
+        """Until the last checkpoint is committed."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Lets a checkpoint that is under way finish. Its failure must not hide the error that ended the training."""
+        try:
+            self.wait()
+        except Exception as error:
+            log.warning("the last checkpoint was not finished: %s", error)
+        self._thread.shutdown()
+
+    def _load(self, store: Store, checkpoint: Checkpoint, engines: Mapping[str, Engine]) -> dict[str, Any]:
+        self._reporter.progress(f"loading the checkpoint of step {checkpoint.step}")
+        folder = store.within(checkpoint.folder)
+        state = json.loads(folder.read(STATE) or b"")
+        for field, value in self._position_depends_on.items():
+            if state["positionDependsOn"][field] != value:
+                raise UserError(
+                    f"spec.{field}: has changed since the checkpoint of step {checkpoint.step} in {store.location}, "
+                    "so a resume would skip or repeat rows. Put it back, or start a new job from an exported model.",
+                    "DataChanged",
+                )
+        tensors = {name: engine.state() for name, engine in engines.items()}
+        load_tensors(tensors, Files(folder, self._reporter.progress), self._writers.control)
+        for name, engine in engines.items():
+            engine.load_state(tensors[name])
+        log.info("resumed from %s", folder.location)
+        return dict(state["extra"])
+
+    def _write(self, checkpoint: Checkpoint, tensors: dict[str, Any], state: bytes) -> None:
+        store, first = self._output.store, self._ranks.is_first
+        files = Files(store.within(checkpoint.folder), self._reporter.progress)
+        try:
+            save_tensors(tensors, files, self._writers.control)
+            tensors.clear()
+            digests = self._writers.all_gather(files.digests)
+            failure = self._commit(checkpoint, files, digests, state) if first else None
+            if failure := self._writers.broadcast(failure):
+                raise failure
+        except Exception:
+            # On a full disk, the part that was written is in the way of everything else.
+            with suppress(Exception):
+                if first and not checkpoint.is_committed(store):
+                    checkpoint.remove(store)
+            raise
+        self._reporter.checkpointed(checkpoint.step)
+
+    def _commit(self, checkpoint: Checkpoint, files: Files, digests: list[dict], state: bytes) -> Exception | None:
+        """Gives back its error, for all ranks to raise."""
+        try:
+            with files.create_stream(STATE, "wb") as stream:
+                stream.write(state)
+            self._output.sync()  # or a resume could find steps that were never logged
+            everything = {name: digest for share in (*digests, files.digests) for name, digest in share.items()}
+            checkpoint.commit(self._output.store, everything)
+            self._output.update_record(checkpoint_step=checkpoint.step)
+            log.info("committed %s", checkpoint.folder)
+            self._prune(checkpoint)
+        except Exception as error:
+            return error
+        return None
+
+    def _prune(self, newest: Checkpoint) -> None:
+        store = self._output.store
+        listed = [entry for entry in list_checkpoints(store) if entry.attempt <= newest.attempt]
+        usable = [entry for entry in listed if entry <= newest and entry not in self._damaged - {newest}]
+        kept = [entry for entry in usable if entry.is_committed(store)][: self._spec.checkpoint.keep]
+        for entry in listed:
+            if entry not in kept:
+                entry.remove(store)

@@ -1,0 +1,1 @@
+"""A job's output folder, on a volume or in object storage."""

@@ -1,0 +1,152 @@
+"""The output folder as the training loop sees it. Every rank calls every method, and rank 0 writes."""
+
+import logging
+import shutil
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from rljob_api.errors import UserError
+from rljob_api.protocol import Assignment
+from rljob_api.spec import RLJobSpec
+from rljob_worker.output.export import CONFIG, write_model
+from rljob_worker.output.journal import Journal, json_line
+from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
+from rljob_worker.output.record import Claim, JobRecord
+from rljob_worker.output.store import Store, sync_to_disk
+from rljob_worker.ranks import Ranks
+from rljob_worker.reporting import Reporter
+from rljob_worker.supervisor.state import REHEARSAL_NOTE
+
+log = logging.getLogger(__name__)
+
+_STAGING = ".staging-"
+
+
+class OutputFolder:
+    def __init__(self, assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter | None = None) -> None:
+        """A collective. It fails if the folder is another job's."""
+        self.store, self.attempt = Store(assignment.output), assignment.attempt
+        self.history = self.store  # where the lines of the steps before a restored one are
+        self._assignment, self._ranks, self._reporter = assignment, ranks, reporter or Reporter()
+        self._journal: Journal | None = None
+        self._claim = self._take_over(spec) if ranks.is_first else None
+        self._record = ranks.broadcast(self._claim.record if self._claim else None)
+
+    @property
+    def record(self) -> JobRecord:
+        """Up to date on rank 0. Other ranks have it as it was when this attempt began."""
+        assert self._record
+        return self._claim.record if self._claim else self._record
+
+    def update_record(self, **fields: Any) -> None:
+        if self._claim:
+            self._claim.update(**fields)
+
+    def start_after(self, step: int) -> None:
+        """Drops the lines of steps after a restored one, since they will be run again."""
+        if self._claim:
+            self._claim.check()
+            self._journal = Journal(self.store, self._claim, live_folder(self._assignment), self.history, step)
+
+    def log_step(self, metrics_line: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+        if self._journal:
+            self._journal.append(SAMPLES, ({"step": metrics_line["step"], **sample} for sample in samples))
+            self._journal.append(METRICS, [metrics_line])
+
+    def sync(self) -> None:
+        """Makes the logged lines durable, and raises if another attempt has taken over. From any thread."""
+        if self._claim:
+            self._claim.check()
+        if self._journal:
+            self._journal.sync()
+
+    def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Replaces a JSON Lines file."""
+        if self._claim:
+            self._claim.check()
+            with self.store.writing(name) as file:
+                file.writelines(map(json_line, rows))
+
+    @contextmanager
+    def local_file(self, name: str) -> Iterator[Path]:
+        """A path to write a file or a folder at, which is `name` afterwards. Any rank may use it alone."""
+        with self._staging() as staging:
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            yield staging / name
+            if (staging / name).exists():
+                self._publish(staging, name)
+
+    def export(
+        self, name: str, weights: Iterable[tuple[str, Tensor]], model_config: Any, tokenizer: Any, folder: Path
+    ) -> None:
+        """A collective. `folder` is the one that the model started from."""
+        self._reporter.progress(f"writing {name}")
+        if self._claim:
+            with self.local_file(name) as target:
+                target.mkdir()
+                write_model(target, self._with_progress(weights), model_config, tokenizer, folder)
+                self._claim.check()
+            log.info("wrote %s/%s", self.store.location, name)
+        else:
+            deque(weights, maxlen=0)  # gathering them takes every rank
+        self._ranks.barrier()
+
+    def finish(self) -> None:
+        self.sync()
+        self.update_record(finished=True)
+
+    def close(self) -> None:
+        if self._journal:
+            self._journal.close()
+
+    def _take_over(self, spec: RLJobSpec) -> Claim:
+        try:
+            claim = Claim(self.store, self._assignment, spec)
+        except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(
+                f"spec.storage: {self.store.location} cannot be written: {error}. "
+                "Check that it exists, and that the job's user or credentials may write there.",
+                "StorageUnusable",
+            ) from None
+        for name in self.store.children():
+            if name.startswith(_STAGING) or (name.startswith(".") and name.endswith(".partial")):
+                self.store.remove(name)
+        if spec.rehearsal:
+            self.store.write("REHEARSAL.txt", f"{REHEARSAL_NOTE}\n".encode())
+        return claim
+
+    def _with_progress(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for entry in weights:
+            self._reporter.progress()
+            yield entry
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self.store.local or self._assignment.scratch))
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _publish(self, staging: Path, name: str) -> None:
+        staged = Store(str(staging))
+        if self.store.local is None:
+            # Object storage has no rename. A model is loadable once it has its config, so that comes last.
+            self.store.remove(f"{name}/{CONFIG}")
+            for file in sorted(staged.files(), key=lambda file: file.endswith(f"/{CONFIG}")):
+                self.store.copy_from(staged, file, self._reporter.progress)
+            return
+        for file in staged.files():
+            sync_to_disk(staging / file)
+        target = self.store.local / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if target.is_dir():
+            target.rename(staging / ".replaced")
+        (staging / name).replace(target)
+        sync_to_disk(target.parent)
