@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 # Tests fork ranks from this process, which is only safe while it has no thread pools.
@@ -10,3 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.support.cluster.fixtures"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_data_cache(tmp_path_factory):
+    os.environ["RLJOB_DATA_CACHE"] = str(tmp_path_factory.mktemp("data-cache"))

@@ -106,8 +106,8 @@ class Metadata(Section):
     name: str | None = Field(None, pattern=NAME_PATTERN, max_length=MAX_NAME_LENGTH)
     generate_name: str | None = Field(None, pattern=r"^[a-z][-a-z0-9]*$")
     namespace: str | None = None
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
+    labels: dict[str, str] = Field({})
+    annotations: dict[str, str] = Field({})
 
     @model_validator(mode="after")
     def _check_fields(self) -> Self:
