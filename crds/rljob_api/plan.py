@@ -122,8 +122,7 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
                     f"Remove it, or use an allocation such as hf.d1m1p1+d{allocation.trainer_devices}m1p1."
                 )
     backend = _agree("spec.generation.backend", chosen.backend, allocation.generation_backend) or "hf"
-    if backend == "hf" and chosen.args:
-        raise ManifestError("spec.generation.args: the built-in generator takes none. They are for vllm and sglang.")
+    chosen.check_backend(backend, spec.sampling)
     layout = allocation.servers or allocation.layout("actor_gen")
     if backend == "hf":
         layout = Layout(layout.data * layout.pipeline, layout.tensor)

@@ -31,8 +31,8 @@ def requests_for(prompt, sampling=SAMPLING, samples=4):
     return [Request(prompt, seed, sampling) for seed in range(samples)]
 
 
-def generate(decoder, prompts=PROMPTS, sampling=SAMPLING, threaded=False):
-    generator = BuiltinGenerator(decoder, threaded)
+def generate(decoder, prompts=PROMPTS, sampling=SAMPLING):
+    generator = BuiltinGenerator(decoder)
 
     async def run():
         return await asyncio.gather(*(generator.generate(requests_for(prompt, sampling)) for prompt in prompts))
@@ -72,7 +72,7 @@ def test_logprobs_come_before_top_p_and_top_k(folder):
 @pytest.mark.parametrize("cache_tokens", [1, 70, 200])
 def test_samples_do_not_depend_on_what_else_is_running(folder, cache_tokens):
     together = generate(make_decoder(folder))
-    assert token_ids(generate(make_decoder(folder, cache_tokens), threaded=True)) == token_ids(together)
+    assert token_ids(generate(make_decoder(folder, cache_tokens))) == token_ids(together)
     assert len({tuple(completion.token_ids) for completion in together[0]}) == 4
 
 

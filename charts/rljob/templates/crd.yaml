@@ -143,6 +143,17 @@ spec:
                     description: How many tokens' keys and values one generator may hold at once.
                     type: integer
                     minimum: 16
+                  timeoutSeconds:
+                    description: 'A server that has work and produces no token for this long is replaced. One that does
+                      not answer at all loses its requests after 20 seconds, or after this long if that is less. Default:
+                      300.'
+                    type: integer
+                    minimum: 2
+                  stagingSize:
+                    description: 'Local disk for weights in transit, on each server and the first trainer pod, such as
+                      40Gi. It holds two copies of the actor in its dtype. Left out: what the node has free.'
+                    type: string
+                    pattern: ^[1-9][0-9]{0,15}([KMGT]i|[kMGT])?$
                   replicas:
                     description: Generation servers. Overrides the allocation's d, and is what `kubectl scale` sets.
                     type: integer
@@ -848,24 +859,40 @@ spec:
                       - model
                       - http
                     name:
-                      description: Its name in metrics.
+                      description: 'Its name in metrics. Left out: the function''s name, or the type.'
                       type: string
+                      pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
                       maxLength: 63
                     weight:
-                      description: 'Its weight in the sum. Default: 1.0.'
+                      description: 'Its weight in the sum. At 0 it is only logged. Default: 1.0.'
                       type: number
                     timeoutSeconds:
-                      description: 'How long one call may take. Default: 60.0.'
+                      description: 'How long one call may take. Left out: 10 for math, 60 for python and http.'
                       type: number
+                      maximum: 86400
                       minimum: 0
                       exclusiveMinimum: true
+                    concurrency:
+                      description: 'Calls at once. Left out: a process for each core up to 4, or 32 for http and async
+                        functions.'
+                      type: integer
+                      minimum: 1
+                      maximum: 1024
+                    errorScore:
+                      description: 'What it adds, before the weight, for a completion that it failed on. Default: 0.0.'
+                      type: number
+                    maxFailedGroups:
+                      description: 'The job stops when it fails on all completions of this many prompts in a row. 0 stops
+                        at the first error. Default: 8.'
+                      type: integer
+                      minimum: 0
                     function:
                       description: 'python: the function, as `module:attribute`.'
                       type: string
                       pattern: ^[^:\s]+:[A-Za-z_][A-Za-z0-9_.]*$
                       maxLength: 512
                     signature:
-                      description: 'python: how the function is called.'
+                      description: 'python: how the function is called. Left out: told from its parameters.'
                       type: string
                       enum:
                       - trl
@@ -878,6 +905,16 @@ spec:
                       description: 'http: where completions are posted.'
                       type: string
                       maxLength: 2048
+                    tokenEnv:
+                      description: 'http: the environment variable that holds a bearer token.'
+                      type: string
+                      minLength: 1
+                      maxLength: 253
+                    retries:
+                      description: 'http: how often a request that may pass later is sent again. Default: 4.'
+                      type: integer
+                      minimum: 0
+                      maximum: 100
                     label:
                       description: 'model: the class whose probability is the reward.'
                       type: string
@@ -908,19 +945,27 @@ spec:
                           minLength: 1
                           maxLength: 2048
                         name:
-                          description: 'Its name in metrics. Left out: taken from the path.'
+                          description: 'Its name in metrics. Left out: from the path.'
                           type: string
+                          pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
                           maxLength: 63
                         subset:
                           description: A hub dataset's configuration.
                           type: string
                           maxLength: 256
                         split:
-                          description: A hub dataset's or a folder's split.
+                          description: 'A hub dataset''s or a folder''s split. Left out: train, or validation or test
+                            under data.eval.'
+                          type: string
+                          maxLength: 256
+                        revision:
+                          description: A hub dataset's branch, tag or commit.
                           type: string
                           maxLength: 256
                         columns:
-                          description: Which of the source's columns holds each of ours.
+                          description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text. A dot reaches
+                            into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -942,19 +987,27 @@ spec:
                           minLength: 1
                           maxLength: 2048
                         name:
-                          description: 'Its name in metrics. Left out: taken from the path.'
+                          description: 'Its name in metrics. Left out: from the path.'
                           type: string
+                          pattern: ^[A-Za-z0-9_][A-Za-z0-9_.-]*$
                           maxLength: 63
                         subset:
                           description: A hub dataset's configuration.
                           type: string
                           maxLength: 256
                         split:
-                          description: A hub dataset's or a folder's split.
+                          description: 'A hub dataset''s or a folder''s split. Left out: train, or validation or test
+                            under data.eval.'
+                          type: string
+                          maxLength: 256
+                        revision:
+                          description: A hub dataset's branch, tag or commit.
                           type: string
                           maxLength: 256
                         columns:
-                          description: Which of the source's columns holds each of ours.
+                          description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text. A dot reaches
+                            into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -970,15 +1023,24 @@ spec:
                     type: string
                     maxLength: 65536
                   systemPrompt:
-                    description: For conversations that have none.
+                    description: For rows that have none.
+                    type: string
+                    maxLength: 65536
+                  applyChatTemplate:
+                    description: 'Make a plain-text prompt a user''s turn, if the tokenizer has a chat template. false
+                      continues the text as it is, as TRL does. Conversations always go through the template. Default:
+                      true.'
+                    type: boolean
+                  chatTemplate:
+                    description: A Jinja chat template in place of the tokenizer's. The result keeps it.
                     type: string
                     maxLength: 65536
                   chatTemplateArgs:
-                    description: Passed to the tokenizer's chat template.
+                    description: Passed to the chat template, as enable_thinking is.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   maxTokens:
-                    description: 'The longest row. Left out: what fits the model''s context.'
+                    description: 'The longest row, without what is sampled. Left out: the model''s context, less maxNewTokens.'
                     type: integer
                     minimum: 2
                   overlong:
@@ -988,6 +1050,12 @@ spec:
                     - drop
                     - truncate
                     - fail
+                  badRows:
+                    description: 'What happens to a row that lacks what the algorithm needs. Default: fail.'
+                    type: string
+                    enum:
+                    - fail
+                    - drop
                   lastBatch:
                     description: 'What happens to an epoch''s last, short batch. Default: keep.'
                     type: string
@@ -1066,7 +1134,8 @@ spec:
                     type: integer
                     minimum: 1
                   everySeconds:
-                    description: Take a checkpoint every so many seconds.
+                    description: 'Take a checkpoint after the first step that ends this long after the last one. With
+                      neither this nor everySteps: 900.'
                     type: integer
                     minimum: 1
                   keep:
@@ -1074,7 +1143,7 @@ spec:
                     type: integer
                     minimum: 1
                   exportEverySteps:
-                    description: Also keep a loadable model every so many steps.
+                    description: Also keep a loadable model under exports/ every so many steps.
                     type: integer
                     minimum: 1
               resumeFrom:
@@ -1224,6 +1293,15 @@ spec:
               rule: 'has(self.generation) && has(self.generation.maxCacheTokens) ? has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens)
                 && self.generation.maxCacheTokens == oldSelf.generation.maxCacheTokens : !(has(oldSelf.generation) &&
                 has(oldSelf.generation.maxCacheTokens))'
+              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
+            - fieldPath: .generation.timeoutSeconds
+              rule: 'has(self.generation) && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
+                && self.generation.timeoutSeconds == oldSelf.generation.timeoutSeconds : !(has(oldSelf.generation) &&
+                has(oldSelf.generation.timeoutSeconds))'
+              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
+            - fieldPath: .generation.stagingSize
+              rule: 'has(self.generation) && has(self.generation.stagingSize) ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize)
+                && self.generation.stagingSize == oldSelf.generation.stagingSize : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize))'
               message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
             - fieldPath: .generation.profile
               rule: 'has(self.generation) && has(self.generation.profile) ? has(oldSelf.generation) && has(oldSelf.generation.profile)

@@ -7,11 +7,12 @@ from typing import Any
 from rljob_api.spec import RLJobSpec
 from rljob_worker.generation.base import Sampling
 from rljob_worker.rollouts.base import Rollouts, RolloutsConfig
+from rljob_worker.rollouts.decoupled import DecoupledRollouts
 from rljob_worker.rollouts.shared import SharedRollouts
 
 
 def create_rollouts(config: RolloutsConfig) -> Rollouts:
-    return SharedRollouts(config)
+    return DecoupledRollouts(config) if config.generation.decoupled else SharedRollouts(config)
 
 
 def sampling_of(spec: RLJobSpec, folder: Path, tokenizer: Any) -> Sampling:

@@ -4,35 +4,23 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
-
 from rljob_worker.generation.base import Sampling
-from rljob_worker.generation.builtin.create import create_decoder
-from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.modeling.loading import load_tokenizer
-from rljob_worker.ranks import TIMEOUT
 from rljob_worker.records import Example, Group
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.episode import Episodes
+from rljob_worker.rollouts.local import LocalBuiltin, LocalGenerator, LocalServer
 
 
 class SharedRollouts:
     def __init__(self, config: RolloutsConfig) -> None:
-        self._config = config
-        spec, ranks, size = config.spec, config.ranks, config.generation.devices_each
-        self._share, tensor_rank = divmod(ranks.rank, size)
-        # The ranks of a tensor group sample the same tokens, so only its first one scores and reports them.
-        self._leads = tensor_rank == 0
-        tensor_group = dist.new_subgroups(size, timeout=TIMEOUT)[0] if size > 1 else None
-        self._decoder = create_decoder(spec, config.folder, ranks.device, tensor_group)
+        self._config, spec = config, config.spec
+        self._share, place = divmod(config.ranks.rank, config.generation.devices_each)
+        self._leads = place == 0  # it scores and reports its generator's samples
+        self._local: LocalGenerator = (LocalBuiltin if config.generation.backend == "hf" else LocalServer)(config)
         self._rewards = RuleRewards(spec.rewards if self._leads else [], config.folder)
-        self._episodes = Episodes(
-            BuiltinGenerator(self._decoder, on_step=lambda: config.reporter.progress("generating")),
-            self._rewards,
-            load_tokenizer(config.folder, spec.models.actor.trust_remote_code),
-            spec.seed,
-        )
+        self._tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         self._events = asyncio.Runner()
         self._unloaded_step: int | None = None
         self._batches_taken = 0
@@ -48,15 +36,11 @@ class SharedRollouts:
 
     def sample(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
         if self._unloaded_step is not None:
-            self._decoder.load_weights(self._config.weights(), self._unloaded_step)
+            self._local.take_weights(self._unloaded_step)
             self._unloaded_step = None
-
-        async def run(share: Sequence[Example]) -> list[Group]:
-            return await asyncio.gather(*(self._episodes.run(e, samples_per_prompt, sampling) for e in share))
-
         generators = self._config.generation.layout.data
-        groups = self._events.get_loop().run_until_complete(run(examples[self._share :: generators]))
-        self._decoder.free_cache()
+        own = self._play(examples[self._share :: generators], samples_per_prompt, sampling)
+        groups = self._events.get_loop().run_until_complete(own)
         shares = self._config.ranks.all_gather(groups if self._leads else [])[:: self._config.generation.devices_each]
         return [shares[index % generators][index // generators] for index in range(len(examples))]
 
@@ -71,4 +55,12 @@ class SharedRollouts:
 
     def close(self) -> None:
         self._rewards.close()
+        self._events.get_loop().run_until_complete(self._local.close())
         self._events.close()
+
+    async def _play(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
+        async with self._local.awake():
+            if self._local.generator is None:
+                return []
+            episodes = Episodes(self._local.generator, self._rewards, self._tokenizer, self._config.spec.seed)
+            return await asyncio.gather(*(episodes.run(example, samples_per_prompt, sampling) for example in examples))

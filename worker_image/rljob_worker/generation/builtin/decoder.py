@@ -13,6 +13,7 @@ from rljob_worker.generation.base import Completion, Request, Sampling
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.runners import BatchedRunner, PlainRunner, Runner
 from rljob_worker.generation.builtin.sampler import draw
+from rljob_worker.generation.stopping import stops
 from rljob_worker.modeling.loading import context_length
 
 log = logging.getLogger(__name__)
@@ -153,19 +154,10 @@ class Decoder:
         completion.token_ids.append(token)
         completion.logprobs.append(logprob)
         completion.versions.append(self._version)
-        if token in sampling.stop_token_ids or self._has_stop_string(sequence):
+        if stops(sequence.tokens, len(sequence.request.prompt), sampling, self._tokenizer):
             completion.finish = "stop"
         elif len(sequence.tokens) >= sequence.limit:
             completion.finish = "length"
-
-    def _has_stop_string(self, sequence: _Sequence) -> bool:
-        stops = sequence.request.sampling.stop
-        if not stops:
-            return False
-        # A token has at least one byte, so a string that the last token completes lies within this many.
-        start = max(len(sequence.request.prompt), len(sequence.tokens) - max(len(s.encode()) for s in stops) - 1)
-        tail = self._tokenizer.decode(sequence.tokens[start:])
-        return any(stop in tail for stop in stops)
 
     def _remove(self, sequences: list[_Sequence]) -> None:
         """The last running sequence moves into each row that falls free."""

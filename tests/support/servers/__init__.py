@@ -1,0 +1,1 @@
+"""The real vLLM and SGLang on a CPU."""

@@ -1,0 +1,157 @@
+"""Generation servers as processes on loopback, and the trainer's side of the fleet on a thread."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+import urllib.request
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import torch
+
+import rljob_worker.generation.builtin_rank  # noqa: F401  (every forked server would import it again)
+from rljob_api.protocol import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, Assignment
+from rljob_api.validation import parse_job
+from rljob_worker.generation.http import client_session, listening
+from rljob_worker.generation.server import run_server
+from rljob_worker.modeling.loading import named_weights
+from rljob_worker.rollouts.fleet.generator import FleetGenerator
+from rljob_worker.rollouts.fleet.members import Members, Release
+from rljob_worker.supervisor.logs import Redactor, set_up_logging
+from rljob_worker.weights.publishing import spool
+from rljob_worker.weights.staging import Staging, Version
+from tests.support.cluster.processes import free_ports
+from tests.support.cluster.waiting import wait_for
+from tests.support.tiny import plain_model
+
+TOKENS = {TOKEN_VARIABLE: "the-jobs-token", READ_TOKEN_VARIABLE: "the-read-token"}
+DEADLINE = 800
+
+
+def server_spec(allocation="hf.d1+d1", **fields):
+    spec = {
+        "algorithm": {"name": "grpo"},
+        "allocation": allocation,
+        "models": {"actor": {"path": "a-server/never-reads-this"}},
+        "rewards": [{"type": "math"}],
+        "data": {"train": [{"path": "nor-this.jsonl"}]},
+    }
+    return parse_job({"metadata": {"name": "job"}, "spec": spec | fields}).spec
+
+
+class Server:
+    """It and its backend are one process group. If it raised, `failure()` gives the exception."""
+
+    def __init__(self, spec, folder, port=None, output="unused"):
+        self.port = port or free_ports(1)[0]
+        self.address = f"127.0.0.1:{self.port}"
+        self.scratch = Path(tempfile.mkdtemp(dir=folder))
+        assignment = Assignment(
+            role="generation",
+            job_name="job",
+            job_uid="uid",
+            spec_file="unused",
+            output=str(output),
+            scratch=str(self.scratch),
+            outcome_file="unused",
+            port=self.port,
+        )
+        context = multiprocessing.get_context("fork")
+        self._failures, failures = context.Pipe(duplex=False)
+        self.process = context.Process(target=_serve, args=(assignment, spec, failures))
+        self.process.start()
+        wait_for(self._is_up, "the server's health route", 120)
+
+    def get(self, route, token=TOKENS[TOKEN_VARIABLE], body=None, headers=None):
+        headers = {"Authorization": f"Bearer {token}", **(headers or {})}
+        with urllib.request.urlopen(urllib.request.Request(f"http://{self.address}{route}", body, headers)) as response:
+            return response.read().decode()
+
+    def metric(self, name):
+        lines = self.get("/metrics").splitlines()
+        return next(float(line.split()[1]) for line in lines if line.startswith(f"rljob_generation_{name} "))
+
+    def signal(self, number):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
+    def failure(self):
+        assert self._failures.poll(DEADLINE), "the server did not fail"
+        return self._failures.recv()
+
+    def close(self):
+        self.signal(signal.SIGKILL)
+        self.process.join()
+
+    def _is_up(self):
+        with suppress(OSError):
+            return self.get("/healthz")
+        return None
+
+
+def _serve(assignment, spec, failures):
+    os.setpgid(0, 0)
+    os.environ.update(TOKENS, GLOO_SOCKET_IFNAME="lo")
+    set_up_logging("job", f"server {assignment.port}", Redactor())
+    try:
+        run_server(assignment, spec)
+    except Exception as error:
+        failures.send(error)
+
+
+class Fleet:
+    """What rank 0's child process runs, with saved models in place of a trainer."""
+
+    def __init__(self, addresses, folder, timeout=20):
+        os.environ.update(TOKENS)
+        self.staging = Staging(tempfile.mkdtemp(dir=folder))
+        self.warnings = []
+        self._published = None
+        self._loop, self._stack = asyncio.new_event_loop(), AsyncExitStack()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._submit(self._open(addresses, timeout)).result()
+
+    def spool(self, model, step, attempt=0):
+        version = Version(attempt, step)
+        folder = self.staging.begin(version, keep=[self._published])
+        self._published = version
+        return Release(version, spool(named_weights(plain_model(model)), model, folder, torch.float32))
+
+    def publish(self, release):
+        self._loop.call_soon_threadsafe(self.members.publish, release)
+
+    def start(self, requests):
+        """A future of their completions."""
+        return self._submit(self.generator.generate(requests))
+
+    def generate(self, requests):
+        return self.start(requests).result(DEADLINE)
+
+    def close(self):
+        self._submit(self._close()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _submit(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def _open(self, addresses, timeout):
+        (port,) = free_ports(1)
+        self.address = f"127.0.0.1:{port}"
+        await self._stack.enter_async_context(listening([self.staging.route()], "127.0.0.1", port))
+        session = await self._stack.enter_async_context(client_session(timeout))
+        self.members = Members(addresses, self.address, session, self.warnings.append)
+        self.generator = FleetGenerator(self.members)
+        self._running = asyncio.create_task(self.members.run())
+
+    async def _close(self):
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._stack.aclose()

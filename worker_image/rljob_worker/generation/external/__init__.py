@@ -1,0 +1,1 @@
+"""vLLM and SGLang, each as a child process on loopback."""

@@ -1,0 +1,44 @@
+"""Checks requests against the model before a backend sees them: a bad one must not take the others down."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from rljob_worker.generation.backend import InvalidRequest
+from rljob_worker.generation.base import Request
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocabulary: float
+    context: float
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """From the JSON itself, since transformers would bring torch into the process that answers probes."""
+        config = json.loads((folder / "config.json").read_text())
+        config |= config.get("text_config") or {}
+        context = config.get("max_position_embeddings") or config.get("n_positions")
+        return cls(config.get("vocab_size") or math.inf, context or math.inf)
+
+    def room(self, request: Request) -> int:
+        """How many more tokens it may get."""
+        return int(min(request.sampling.max_new_tokens, self.context - len(request.prompt))) - len(request.generated)
+
+    def check(self, request: Request) -> None:
+        sampling, tokens = request.sampling, request.prompt + request.generated
+        if not request.prompt:
+            raise InvalidRequest("the prompt is empty.")
+        if min(tokens) < 0 or max(tokens) >= self.vocabulary:
+            raise InvalidRequest(f"a token id is outside the model's vocabulary of {self.vocabulary}.")
+        if self.room(request) < 1:
+            raise InvalidRequest(
+                f"a prompt of {len(request.prompt)} tokens with {len(request.generated)} generated has no room for "
+                f"more, in a context of {self.context} and with maxNewTokens {sampling.max_new_tokens}."
+            )
+        if not (0 <= sampling.temperature < math.inf and 0 < sampling.top_p <= 1 and 0 <= sampling.top_k < 1 << 31):
+            raise InvalidRequest("temperature and top-k must be at least 0, and top-p above 0 and at most 1.")
+        if not 0 <= request.seed < 1 << 63:
+            raise InvalidRequest("the seed must be at least 0 and below 2**63.")

@@ -1,0 +1,49 @@
+"""What a trainer and a generation server say to each other, whatever the backend."""
+
+from pydantic import Field
+
+from rljob_api.protocol import Message
+from rljob_worker.generation.base import Completion, Request
+from rljob_worker.weights.manifest import Manifest
+from rljob_worker.weights.staging import Version
+
+STATE_ROUTE = "/state"  # GET: a ServerState
+FETCH_ROUTE = "/fetch"  # POST a Fetch: the server pulls and checks a version while it goes on generating
+SERVE_ROUTE = "/serve"  # POST a Serve: it hands back what is running and switches to the fetched version
+GENERATE_ROUTE = "/generate"  # POST a Generate
+
+MAX_BODY_BYTES = 256 << 20
+MAX_SAMPLES = 4096
+
+# A reply to a POST sends a space this often until its JSON is ready, so that a long call can be told from a lost one.
+HEARTBEAT_SECONDS = 0.5
+
+
+class ServerState(Message):
+    fetched: Version | None = None  # whole on its disk, for other servers to pull too
+    serving: Version | None = None
+    leaving: bool = False
+
+
+class Fetch(Message):
+    version: Version
+    manifest: Manifest
+    source: str | None = Field(None, max_length=512)  # a worker's `host:port`; None is the job's storage
+
+
+class Serve(Message):
+    version: Version
+
+
+class Generate(Message):
+    oldest: Version  # the server must serve this version, or a later one of the same attempt
+    requests: list[Request] = Field(min_length=1, max_length=MAX_SAMPLES)
+
+
+class Reply(Message):
+    """The status line is sent before the work is done, so a failure comes in here."""
+
+    state: ServerState
+    completions: list[Completion] = []
+    error: str | None = None
+    invalid: bool = False  # the call itself is at fault: no other server would take it

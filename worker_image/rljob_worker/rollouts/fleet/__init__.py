@@ -1,0 +1,1 @@
+"""The generation servers, as the trainer sees them."""

@@ -1,0 +1,69 @@
+"""Copies a version into a server's staging folder, from another worker or from the job's storage."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+import aiohttp
+import fsspec
+
+from rljob_worker.weights.manifest import CHUNK_BYTES, BrokenWeights, Checksum, Manifest
+from rljob_worker.weights.staging import WEIGHTS_ROUTE, Version
+
+# A version's file, by name, in pieces.
+Source = Callable[[str], AsyncGenerator[bytes, None]]
+
+
+async def pull(manifest: Manifest, source: Source, folder: Path) -> None:
+    """The manifest is the trainer's, whoever sends the files. It is written once all of them match it."""
+    for name, expected in manifest.files.items():
+        checksum = Checksum()
+        with (folder / name).open("wb") as file:
+            async with aclosing(source(name)) as chunks:
+                async for chunk in chunks:
+                    checksum.update(chunk)
+                    if checksum.size > expected.size:
+                        raise BrokenWeights(f"{name} is longer than the {expected.size} bytes in its manifest.")
+                    await asyncio.to_thread(file.write, chunk)
+        manifest.check(name, checksum.entry)
+    manifest.write(folder)
+
+
+def worker_source(session: aiohttp.ClientSession, address: str, version: Version) -> Source:
+    async def read(name: str) -> AsyncGenerator[bytes, None]:
+        url = f"http://{address}{WEIGHTS_ROUTE}/{version}/{name}"
+        async with session.get(url, raise_for_status=True, read_bufsize=CHUNK_BYTES) as response:
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    return read
+
+
+class StoredVersions:
+    """`weights/` in the job's output folder, for `weightSync: storage`."""
+
+    def __init__(self, output: str) -> None:
+        self._storage, root = fsspec.url_to_fs(output, use_listings_cache=False)
+        self._root = f"{root}/weights"
+
+    def put(self, version: Version, folder: Path) -> None:
+        self._storage.makedirs(f"{self._root}/{version}", exist_ok=True)
+        for path in folder.iterdir():
+            self._storage.put_file(str(path), f"{self._root}/{version}/{path.name}")
+
+    def keep_only(self, versions: Iterable[Version | None]) -> None:
+        names = {str(version) for version in versions}
+        with suppress(FileNotFoundError):
+            for path in self._storage.ls(self._root, detail=False) if names else [self._root]:
+                if path.rstrip("/").rpartition("/")[2] not in names:
+                    self._storage.rm(path, recursive=True)
+
+    def source(self, version: Version, timeout: float) -> Source:
+        async def read(name: str) -> AsyncGenerator[bytes, None]:
+            opening = asyncio.to_thread(self._storage.open, f"{self._root}/{version}/{name}")
+            with await asyncio.wait_for(opening, timeout) as file:
+                while chunk := await asyncio.wait_for(asyncio.to_thread(file.read, CHUNK_BYTES), timeout):
+                    yield chunk
+
+        return read
