@@ -3,6 +3,8 @@
 from pathlib import Path
 from textwrap import dedent
 
+from safetensors.torch import load_file
+
 from tests.support.jobs import write_rows
 
 REWARD = """
@@ -38,3 +40,7 @@ def without_costs(lines):
         {k: v for k, v in line.items() if not k.startswith(("time/", "memory/")) and not k.endswith("_seconds")}
         for line in lines
     ]
+
+
+def weights_in(folder):
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}

@@ -84,3 +84,4 @@ class Loop:
             self.feed.load_state(extra["feed"])
             self.trainer.load_state(extra["trainer"])
         self.output.start_after(self.step if self.unlogged is None else self.step - 1)
+        self.context.reporter.step(self.step, self.context.total_steps, {})

@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases. metrics.jsonl is the record, so a tracker that breaks later only warns."""
 
 import importlib
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -58,7 +59,7 @@ class Trackers:
                 name=assignment.job_name,
                 id=f"{derive_seed(assignment.job_uid):016x}",
                 resume="allow",
-                dir=assignment.scratch,
+                dir=os.environ.get("WANDB_DIR", assignment.scratch),
                 config=self._context.spec.model_dump(mode="json", include=_TRAINING_FIELDS, exclude_none=True),
             )
         except wandb.Error as error:

@@ -1,5 +1,6 @@
 """One step of training: runs an algorithm's updates on the engines, and watches for steps that change nothing."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Trainer:
     def train(self, step: int, batch: Batch) -> None:
         stats = self._context.stats
         # These stand when no update is made.
-        stats.set({"loss": 0, "grad_norm": 0, "learning_rate": self._rate("actor", step)})
+        stats.set({"loss": 0.0, "grad_norm": 0.0, "learning_rate": self._rate("actor", step)})
         stats.set({"tokens": len(batch.tokens), "updates": 0, "non_finite_updates": 0})
         updated: dict[str, bool] = {}
         with blamed_on_its_author(type(self._algorithm)):
@@ -65,7 +66,7 @@ class Trainer:
 
     def held_out_losses(self, step: int, batch: Batch) -> list[tuple[float, int]]:
         """The actor's losses without an update, each with the number of pairs or tokens that it is the mean of."""
-        losses = []
+        losses, state = [], copy.deepcopy(self._algorithm.state())
         with blamed_on_its_author(type(self._algorithm)):
             for update in self._updates(step, batch):
                 if update.model == "actor":
@@ -73,6 +74,7 @@ class Trainer:
                     self._algorithm.measure(update, outputs)
                     size = len(part.group_members()) if part.whole_groups else len(part.sequence_of_token)
                     losses.append((float(update.loss(part, outputs)), size))
+            self._algorithm.load_state(state)  # evaluating must not change what is trained
         return losses
 
     def state(self) -> dict[str, Any]:
@@ -88,6 +90,8 @@ class Trainer:
         self._context.seed_generators(step, "prepare")
         with self._context.stats.timed("prepare"):
             batch = self._algorithm.prepare(batch, self._timed)
+        if not isinstance(batch, Batch):
+            raise UserError(f"spec.algorithm.name: its `prepare` must return the batch, but returned {batch!r:.80}.")
         self._context.seed_generators(step, "updates")
         yield from (update for update in self._algorithm.updates(batch) if len(update.batch))
 

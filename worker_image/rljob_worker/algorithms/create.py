@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rljob_api.errors import UserError
 from rljob_api.spec import RLJobSpec
@@ -14,6 +13,7 @@ from rljob_worker.algorithms.online_dpo import OnlineDpo
 from rljob_worker.algorithms.ppo import Ppo
 from rljob_worker.algorithms.reward_model import RewardModel
 from rljob_worker.algorithms.sft import Sft
+from rljob_worker.models import Models
 from rljob_worker.stats import Stats
 from rljob_worker.user_code import describe_error, load_attribute
 
@@ -27,7 +27,6 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "eval": Algorithm,
 }
 _FIELD = "spec.algorithm.name"
-_WORKER = Path(__file__).parents[1]
 
 
 def create_algorithm(spec: RLJobSpec, stats: Stats) -> Algorithm:
@@ -43,14 +42,16 @@ def create_algorithm(spec: RLJobSpec, stats: Stats) -> Algorithm:
 
 @contextmanager
 def blamed_on_its_author(kind: type[Algorithm]) -> Iterator[None]:
-    """A retry cannot mend a user's algorithm. An error is theirs if it passed their code after the last of ours."""
+    """A retry cannot mend a user's algorithm. An error is theirs if it passed their code and then no model call."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            if Path(frame.f_code.co_filename).is_relative_to(_WORKER):
+            if frame.f_globals.get("__name__") == Models.__module__:
                 break
-            if frame.f_globals.get("__name__") == kind.__module__:
+            if frame.f_globals.get("__name__") == kind.__module__ and kind not in BUILT_IN.values():
                 problem = f"{kind.__name__} raised {describe_error(error)}"
                 raise UserError(f"{_FIELD}: {problem}. Mend the algorithm.", "UserCodeFailed") from error
         raise
