@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rljob.commands import plan, run
+from rljob.commands import cluster, dashboard, init, options, plan, run
 from rljob_api.errors import ManifestError, UserError
 
 app = typer.Typer(
@@ -14,9 +14,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-app.callback()(lambda: None)
+app.callback()(options.cluster_options)
+app.command()(init.init)
 app.command()(run.run)
 app.command()(plan.plan)
+app.command()(cluster.submit)
+app.command("list")(cluster.list_jobs)
+app.command()(cluster.watch)
+app.command()(cluster.logs)
+app.command()(cluster.suspend)
+app.command()(cluster.resume)
+app.command()(cluster.download)
+app.command()(dashboard.dashboard)
 
 
 def main() -> None:

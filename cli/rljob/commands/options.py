@@ -1,5 +1,6 @@
 """Arguments and options that several commands take."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,3 +11,25 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="PATH=VALUE", help="Change a field, as in algorithm.klCoefficient=0.02. Repeatable."),
 ]
+JobName = Annotated[str, typer.Argument(metavar="NAME", help="The job.")]
+Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Left out: the context's namespace.")]
+Context = Annotated[str | None, typer.Option("--context", help="The kubeconfig's context. Left out: the current one.")]
+Kubeconfig = Annotated[str | None, typer.Option("--kubeconfig", help="Left out: $KUBECONFIG, or ~/.kube/config.")]
+
+
+class Format(StrEnum):
+    JSON = "json"
+    YAML = "yaml"
+    NAME = "name"
+    WIDE = "wide"
+
+
+Output = Annotated[Format | None, typer.Option("--output", "-o", help="The output format, as for kubectl.")]
+
+
+def cluster_options(
+    command: typer.Context, namespace: Namespace = None, context: Context = None, kubeconfig: Kubeconfig = None
+) -> None:
+    # As with kubectl, these may come before the command or after it.
+    given = {"namespace": namespace, "context": context, "kubeconfig": kubeconfig}
+    command.default_map = {command.invoked_subcommand or "": {key: value for key, value in given.items() if value}}

@@ -1,0 +1,115 @@
+"""Submits jobs to a cluster, and finds them again."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rljob.client.job import Job
+from rljob.client.packing import pack
+from rljob_api.errors import ManifestError, UserError
+from rljob_api.manifest import Manifest, load_manifest
+from rljob_api.overrides import apply_override
+from rljob_api.spec.job import PLURAL, RLJob
+from rljob_api.validation import parse_job
+from rljob_operator.dashboard.cluster import ClusterSource
+from rljob_operator.dashboard.history import Json, names_of
+from rljob_operator.dashboard.kube import APPLY_PATCH, ApiError, Kube, path
+
+Submittable = RLJob | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def read_manifest(job: Submittable, name: str | None = None, overrides: Sequence[str] = ()) -> Manifest:
+    """A job that is not from a file has the current folder for its relative paths."""
+    # In quotes, so that a name such as `no` or `1e3` is judged as the text that it is.
+    overrides = [*overrides, *([f"metadata.name={name!r}"] if name is not None else [])]
+    if isinstance(job, RLJob | Mapping):
+        document = job.as_written() if isinstance(job, RLJob) else dict(job)
+        for override in overrides:
+            document = apply_override(document, override)
+        return Manifest((parse_job(document),), (), Path.cwd())
+    manifest = load_manifest(Path(job), overrides)
+    if name is not None and len(manifest.jobs) > 1:
+        raise ManifestError(f"{job}: holds several RLJobs, which cannot all be named {name}. Name them in the file.")
+    return manifest
+
+
+class Client:
+    """Uses the kubeconfig as kubectl does. What is left out comes from its current context."""
+
+    def __init__(self, namespace: str | None = None, context: str | None = None, kubeconfig: str | None = None) -> None:
+        self._kube, self._chosen = Kube.from_kubeconfig(context, kubeconfig), namespace
+        self.namespace = namespace or self._kube.namespace
+
+    def get(self, name: str) -> Job:
+        try:
+            return Job(self._kube, ClusterSource(self._kube).job(self.namespace, name))
+        except ApiError as error:
+            if error.status == 404 and name in str(error):
+                raise ApiError(404, f"There is no job `{name}` in {self.namespace}. See `rljob list -A`.") from None
+            raise
+
+    def jobs(self, selector: str | None = None, all_namespaces: bool = False) -> list[Job]:
+        """`selector` is a label selector, as for kubectl."""
+        listed = ClusterSource(self._kube).listed(None if all_namespaces else self.namespace, selector)
+        return [Job(self._kube, job, glance) for job, glance in listed]
+
+    def submit(self, job: Submittable, name: str | None = None, overrides: Sequence[str] = ()) -> Job:
+        """Applies one job, with the local files that it names. `overrides` are `path=value`, as for --set."""
+        manifest = read_manifest(job, name, overrides)
+        manifest.only_job()
+        return self.apply(manifest)[0]
+
+    def apply(self, manifest: Manifest, dry_run: bool = False) -> list[Job]:
+        """Applies all that a manifest holds. The server is asked first whether it would take every job."""
+        packed = [pack(manifest, job) for job in manifest.jobs]
+        checked = [Job(self._kube, self._apply_job(job, dry_run=True)) for job, _ in packed]
+        if dry_run:
+            return checked
+        for other in manifest.others:
+            self._apply(other)
+        return [self._submit(job, files) for job, files in packed]
+
+    def _submit(self, job: Json, files: Json | None) -> Job:
+        if files:
+            self._apply(files)
+        stored = self._apply_job(job)
+        if files:
+            # Jobs with the same files share the ConfigMap. Each adds itself as an owner, and it goes with the last.
+            names = names_of(stored)
+            metadata = files["metadata"] | {"ownerReferences": [names.reference]}
+            with suppress(ApiError):  # some clusters keep that to those who may delete it; then it merely stays
+                self._apply(files | {"metadata": metadata}, manager=f"rljob-{names.uid}")
+        return Job(self._kube, stored)
+
+    def _apply_job(self, job: Json, dry_run: bool = False) -> Json:
+        query = {"dryRun": "All" if dry_run else None, "fieldValidation": "Strict"}
+        try:
+            if "name" in job["metadata"]:
+                return self._apply(job, **query)
+            return dict(self._kube.request("POST", path(PLURAL, self._namespace_of(job)), job, query))
+        except ApiError as error:
+            if error.status == 422 and "cannot be changed" in str(error):
+                name = job["metadata"]["name"]
+                fix = f"Submit it with another --name, or first run `kubectl delete rljob {name}`."
+                raise ApiError(409, f"A job named {name} exists, with other settings or files. {fix}") from None
+            raise
+
+    def _apply(self, body: Json, manager: str = "rljob", **query: Any) -> Json:
+        api_version, kind = str(body.get("apiVersion")), body["kind"]
+        resource = next((each for each in self._kube.resources(api_version) if each["kind"] == kind), None)
+        if resource is None:
+            raise UserError(f"This cluster has no {kind} in {api_version}. Check its apiVersion and kind.")
+        namespace = self._namespace_of(body) if resource["namespaced"] else None
+        route = path(resource["name"], namespace, body["metadata"]["name"], api_version=api_version)
+        query |= {"fieldManager": manager, "force": "true"}
+        return dict(self._kube.request("PATCH", route, body, query, content_type=APPLY_PATCH))
+
+    def _namespace_of(self, body: Json) -> str:
+        written = body["metadata"].get("namespace")
+        if written and self._chosen and written != self._chosen:
+            raise ManifestError(
+                f"metadata.namespace: is {written}, but {self._chosen} was asked for. Keep one of them."
+            )
+        return str(written or self.namespace)

@@ -1,0 +1,168 @@
+"""One job in a cluster."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rljob.client.download import download
+from rljob_api.errors import UserError
+from rljob_api.protocol import WorkerRole
+from rljob_api.spec.job import PLURAL
+from rljob_api.status import JobStatus, Phase
+from rljob_operator.dashboard.cluster import ClusterSource
+from rljob_operator.dashboard.history import Json
+from rljob_operator.dashboard.kube import ApiError, Kube, path
+from rljob_operator.dashboard.summary import summarize
+
+_WATCH_SECONDS = 30
+_RETRY_SECONDS = 2
+_OUTAGE_SECONDS = 600
+
+
+class JobFailed(UserError):
+    """The job that was waited for has failed. `reason` is that of its status."""
+
+
+class Job:
+    """`manifest`, `status` and `summary` are as last seen. `refresh`, `watch` and `wait` bring them up to date."""
+
+    def __init__(self, kube: Kube, manifest: Json, glance: Mapping[str, Any] | None = None) -> None:
+        self._kube, self._source, self._glance = kube, ClusterSource(kube), glance or {}
+        self.manifest = manifest
+        self.name: str = manifest["metadata"]["name"]
+        self.namespace: str = manifest["metadata"]["namespace"]
+
+    def __repr__(self) -> str:
+        return f"<Job {self.namespace}/{self.name} {self.status.phase}>"
+
+    @property
+    def status(self) -> JobStatus:
+        return JobStatus.model_validate(self.manifest.get("status") or {})
+
+    @property
+    def summary(self) -> Json:
+        """The job's line in `rljob list`."""
+        return summarize(self.manifest, self._glance)
+
+    def refresh(self) -> JobStatus:
+        try:
+            found = self._source.job(self.namespace, self.name)
+        except ApiError as error:
+            raise self._deleted() if error.status == 404 else error from None
+        if found["metadata"]["uid"] != self.manifest["metadata"]["uid"]:
+            raise self._deleted()
+        self.manifest = found
+        return self.status
+
+    def watch(self, timeout: float | None = None) -> Iterator[JobStatus]:
+        """The status now and at each change, until the job has finished. It rides out a restart of the API server."""
+        deadline, last = time.monotonic() + (math.inf if timeout is None else timeout), None
+        heard_at = time.monotonic()
+        while True:
+            try:
+                for status in self._statuses(min(deadline - time.monotonic(), _WATCH_SECONDS)):
+                    heard_at = time.monotonic()
+                    if status != last:
+                        yield (last := status)
+                    if status.finished:
+                        return
+            except ApiError as error:
+                if (error.status < 500 and error.status != 429) or time.monotonic() > heard_at + _OUTAGE_SECONDS:
+                    raise
+                time.sleep(_RETRY_SECONDS)
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"{self.name} is still {self.status.phase} after {timeout:g} s.")
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns when the job has succeeded. Raises JobFailed, or TimeoutError after `timeout` seconds."""
+        for _ in self.watch(timeout):
+            pass
+        return self.result()
+
+    def result(self) -> JobStatus:
+        """The status as last seen, or JobFailed."""
+        status = self.status
+        if status.phase is Phase.FAILED:
+            raise JobFailed(f"{self.name} failed. {status.reason}: {status.message}", status.reason)
+        return status
+
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (step, value) points, as the dashboard draws them: a long run's are means of several steps."""
+        self.refresh()
+        curves = self._source.history(self.manifest)["curves"]
+        return {
+            name: [point for point in zip(curves["steps"], series["mean"], strict=True) if point[1] is not None]
+            for name, series in curves["series"].items()
+        }
+
+    def logs(
+        self,
+        role: WorkerRole = "trainer",
+        index: int = 0,
+        previous: bool = False,
+        tail: int | None = None,
+        follow: bool = False,
+    ) -> Iterator[str]:
+        """One pod's lines. `previous` takes the pod before the newest, which is kept if it failed."""
+        pods = [each for each in self._source.workers(self.manifest) if (each["role"], each["number"]) == (role, index)]
+        if len(pods) <= previous:
+            which = f"{'earlier ' if previous else ''}{role} pod {index}"
+            raise UserError(f"{self.name} has no {which}. It is {self.status.phase}: {self.status.message}")
+        for line in _lines(self._source.log_stream(self.manifest, pods[previous]["name"], tail, follow)):
+            yield line.decode(errors="replace")
+
+    def suspend(self) -> None:
+        self._source.suspend(self.manifest, True)
+
+    def resume(self) -> None:
+        self._source.suspend(self.manifest, False)
+
+    def scale(self, replicas: int) -> None:
+        """Sets the number of generation servers."""
+        self._source.scale(self.manifest, replicas)
+
+    def download(self, folder: str | os.PathLike[str]) -> Path:
+        """Copies a finished job's model into a new folder, which `from_pretrained` loads."""
+        self.refresh()
+        return download(self._kube, self.manifest, Path(folder))
+
+    def delete(self) -> None:
+        """Deletes the job and its pods. Its output stays."""
+        only_this = {"preconditions": {"uid": self.manifest["metadata"]["uid"]}}
+        self._kube.request("DELETE", path(PLURAL, self.namespace, self.name), only_this)
+
+    def _statuses(self, seconds: float) -> Iterator[JobStatus]:
+        yield self.refresh()
+        if seconds <= 0:
+            return
+        stream = self._kube.stream(
+            path(PLURAL, self.namespace),
+            watch="true",
+            fieldSelector=f"metadata.name={self.name}",
+            timeoutSeconds=math.ceil(seconds),
+            resourceVersion=self.manifest["metadata"]["resourceVersion"],
+        )
+        for event in map(json.loads, _lines(stream)):
+            if event["type"] == "ERROR":
+                # The version is too old to go on from: the job has not changed for a long time.
+                time.sleep(min(seconds, _RETRY_SECONDS))
+            if event["type"] != "MODIFIED":
+                return
+            self.manifest = event["object"]
+            yield self.status
+
+    def _deleted(self) -> UserError:
+        return UserError(f"{self.name} was deleted from {self.namespace}.")
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for chunk in chunks:
+        *whole, rest = (rest + chunk).split(b"\n")
+        yield from whole
+    if rest:
+        yield rest

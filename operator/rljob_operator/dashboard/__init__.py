@@ -1,0 +1,1 @@
+"""The dashboard, and the keeping of the curves and samples that it shows."""

@@ -1,0 +1,91 @@
+"""What the page asks for. Each route is a blocking function of the viewer's source, and gives JSON."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from rljob_operator.dashboard.history import Json
+from rljob_operator.dashboard.kube import ApiError
+from rljob_operator.dashboard.source import Source
+from rljob_operator.dashboard.summary import allocation, plan_of, step_time, summarize
+
+_JOB = "/api/jobs/{namespace}/{name}"
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
+
+
+@dataclass(frozen=True)
+class Call:
+    source: Source
+    values: Mapping[str, Any]  # from the path, and the query or the JSON body
+
+    def job(self) -> Json:
+        return self.source.job(self.values["namespace"], self.values["name"])
+
+    def number(self, name: str) -> int | None:
+        text = str(self.values.get(name, ""))
+        if text and not (text.isascii() and text.isdecimal() and len(text) <= 15):
+            raise ApiError(400, f"`{name}` must be a whole number, 0 or more.")
+        return int(text) if text else None
+
+
+def _jobs(call: Call) -> Json:
+    named = [name for name in call.values.get("namespaces", "").split(",") if name]
+    jobs, namespaces = call.source.jobs(named)
+    return {"jobs": [summarize(job, glance) for job, glance in jobs], "namespaces": namespaces}
+
+
+def _job(call: Call) -> Json:
+    job = call.job()
+    plan, status = plan_of(job), job.get("status", {})
+    try:
+        history, refusal = call.source.history(job), None
+    except ApiError as error:
+        history, refusal = {}, str(error)
+    staleness = job["spec"].get("algorithm", {}).get("maxStaleness", 0)
+    return summarize(job, history.pop("glance", {})) | {
+        "status": {key: status.get(key) for key in ("warnings", "lastFailure", "outputUri", "readyReplicas")},
+        "checkpointStep": status.get("progress", {}).get("checkpointStep"),
+        "allocation": plan and allocation(plan) | {"text": job["spec"].get("allocation", "d1m1p1")},
+        "history": history or None,
+        "historyRefusal": refusal,
+        "stepTime": step_time(history["curves"], plan, staleness) if history else None,
+    }
+
+
+def _manifest(call: Call) -> Json:
+    job = call.job()
+    metadata = {key: job["metadata"].get(key) for key in ("name", "namespace", "labels")}
+    annotations = job["metadata"].get("annotations", {})
+    metadata["annotations"] = {key: value for key, value in annotations.items() if key != _LAST_APPLIED}
+    shown = {key: job[key] for key in ("apiVersion", "kind") if key in job}
+    shown |= {"metadata": {key: value for key, value in metadata.items() if value}, "spec": job["spec"]}
+    return {"text": yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=120)}
+
+
+def _suspend(call: Call) -> None:
+    if not isinstance(call.values.get("suspend"), bool):
+        raise ApiError(400, "`suspend` must be true or false.")
+    call.source.suspend(call.job(), call.values["suspend"])
+
+
+def _scale(call: Call) -> None:
+    if (replicas := call.number("replicas")) is None:
+        raise ApiError(400, "`replicas` is required.")
+    call.source.scale(call.job(), replicas)
+
+
+ROUTES: dict[tuple[str, str], Callable[[Call], Any]] = {
+    ("GET", "/api/viewer"): lambda call: call.source.viewer(),
+    ("GET", "/api/jobs"): _jobs,
+    ("GET", _JOB): _job,
+    ("GET", f"{_JOB}/rights"): lambda call: call.source.rights(call.job()),
+    ("GET", f"{_JOB}/samples"): lambda call: call.source.samples(call.job(), call.number("step")),
+    ("GET", f"{_JOB}/workers"): lambda call: call.source.workers(call.job()),
+    ("GET", f"{_JOB}/events"): lambda call: call.source.events(call.job()),
+    ("GET", f"{_JOB}/logs/{{worker}}"): lambda call: {"text": call.source.log(call.job(), call.values["worker"])},
+    ("GET", f"{_JOB}/manifest"): _manifest,
+    ("POST", f"{_JOB}/suspend"): _suspend,
+    ("POST", f"{_JOB}/scale"): _scale,
+}
