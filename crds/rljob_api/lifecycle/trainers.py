@@ -50,7 +50,9 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
     if others_run and first_end is not None and not turn.reached(first_end + SETTLE_SECONDS):
         return
     if succeeded:
-        turn.enter(Phase.SUCCEEDED, Cause("Completed", f"Finished at step {turn.status.progress.step}."))
+        report = _report(turn, turn.status.attempt)
+        what = "The rehearsal, on tiny random models, finished" if report and report.rehearsal else "Finished"
+        turn.enter(Phase.SUCCEEDED, Cause("Completed", f"{what} at step {turn.status.progress.step}."))
         return
     number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
     outcome = troubles[number]

@@ -1,0 +1,102 @@
+"""`python -m rljob_operator`: wires the parts together and runs them until one ends or a signal comes."""
+
+import argparse
+import asyncio
+import logging
+import secrets
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from aiohttp import web
+from kubernetes.aio.client import ApiClient
+from kubernetes.aio.config import ConfigException
+from pythonjsonlogger.json import JsonFormatter
+
+from rljob_api.errors import UserError
+from rljob_operator.api import Api, ApiError, load_credentials
+from rljob_operator.cache import Cache
+from rljob_operator.config import Config, load_config
+from rljob_operator.controller import Controller
+from rljob_operator.lease import Lease
+from rljob_operator.server import application
+from rljob_operator.tokens import load_key
+from rljob_operator.watch import Watcher, require_definition
+from rljob_operator.workers import WorkerClient, new_session
+
+log = logging.getLogger("rljob_operator")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m rljob_operator", description="Runs RLJobs as pods.")
+    parser.add_argument("--config", type=Path, default=Path("/etc/rljob/config.yaml"), help="written by the chart")
+    parser.add_argument("--host", default=None, help="the address that serves health and metrics (default: all)")
+    arguments = parser.parse_args()
+    try:
+        config = load_config(arguments.config)
+        _set_up_logging(config)
+        asyncio.run(_run(config, arguments.host))
+    except (UserError, ConfigException) as error:
+        sys.exit(f"rljob-operator: {error}")
+
+
+def _set_up_logging(config: Config) -> None:
+    handler, line = logging.StreamHandler(), "%(asctime)s %(levelname)s %(name)s %(message)s"
+    renamed = {"asctime": "time", "levelname": "level", "name": "logger"}
+    as_json = config.log_format == "json"
+    handler.setFormatter(JsonFormatter(line, rename_fields=renamed) if as_json else logging.Formatter(line))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.captureWarnings(True)
+    log.setLevel(logging.INFO)
+
+
+async def _run(config: Config, host: str | None) -> None:
+    stopping = asyncio.Event()
+    _stop_on_signals(stopping)
+    async with ApiClient(await load_credentials()) as connection, new_session() as session:
+        api, cache = Api(connection), Cache()
+        if (key := await _connect(api, config, stopping)) is None:
+            return
+        client = WorkerClient(session, key)
+        controller = Controller(api, cache, config, key, client)
+        watcher = Watcher(api, cache, config, controller)
+        identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
+        lease = Lease(api, config.namespace, config.name, identity, config.lease_seconds)
+        server = web.AppRunner(application(cache, controller, client), access_log=None)
+        await server.setup()
+        await web.TCPSite(server, host, config.port).start()
+        ours = [asyncio.create_task(work) for work in (lease.run(controller.lead), watcher.audit(), stopping.wait())]
+        tasks = [*ours, *await watcher.start()]
+        _stop_on_signals(stopping)  # kopf has set its own handlers
+        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=10)
+        await lease.release()
+        await server.cleanup()
+        for task in ended:
+            task.result()
+        if not stopping.is_set():
+            raise UserError("A watch has ended. Exiting, to be started again.")
+
+
+async def _connect(api: Api, config: Config, stopping: asyncio.Event) -> bytes | None:
+    """The operator's key, once the API server answers and knows RLJobs."""
+    while not stopping.is_set():
+        try:
+            await require_definition(api)
+            return await load_key(api, config.namespace, config.name)
+        except ApiError as error:
+            log.warning("Cannot start yet: %s", error)
+            await asyncio.sleep(2)
+    return None
+
+
+def _stop_on_signals(stopping: asyncio.Event) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+
+
+if __name__ == "__main__":
+    main()

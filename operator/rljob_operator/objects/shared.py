@@ -1,0 +1,66 @@
+"""The objects that all of a job's pods share."""
+
+import json
+import secrets
+
+from rljob_api.protocol import HTTP_PORT
+from rljob_operator.api import Object
+from rljob_operator.config import Config
+from rljob_operator.job import Job
+from rljob_operator.names import ROLE_LABEL, Names
+from rljob_operator.objects.storage import Mounts, output_uri
+
+SPEC_KEY = "spec.json"
+TOKEN_KEY = "token"
+READ_TOKEN_KEY = "read-token"
+
+
+def shared_objects(job: Job, config: Config, read_token: str) -> list[Object]:
+    names = job.names
+    # Trainers look each other up before they are ready.
+    objects = [_secret(job, read_token), _service(names, names.stem, "trainer", publish_unready=True)]
+    if job.plan.generation and job.plan.generation.decoupled:
+        objects.append(_service(names, names.servers, "generation", publish_unready=False))
+    if config.network_policy.enabled:
+        objects.append(_network_policy(names, config.network_policy.readers))
+    return objects
+
+
+def pinned_files(names: Names, index: int, source: Object) -> Object:
+    """A copy of one of `files` that nobody can change."""
+    content = {section: source[section] for section in ("data", "binaryData") if section in source}
+    metadata = names.metadata(names.files(index))
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, **content}
+
+
+def _secret(job: Job, read_token: str) -> Object:
+    spec = job.spec.as_written()
+    if job.spec.resume_from:
+        spec["resumeFrom"]["path"] = Mounts(output_uri(job)).path(job.spec.resume_from.path)
+    content = {SPEC_KEY: json.dumps(spec), TOKEN_KEY: secrets.token_hex(32), READ_TOKEN_KEY: read_token}
+    metadata = job.names.metadata(job.names.stem)
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "stringData": content}
+
+
+def _service(names: Names, name: str, role: str, publish_unready: bool) -> Object:
+    spec = {
+        "clusterIP": "None",
+        "selector": {**names.labels, ROLE_LABEL: role},
+        "publishNotReadyAddresses": publish_unready,
+        "ports": [{"name": "http", "port": HTTP_PORT}],
+    }
+    return {"apiVersion": "v1", "kind": "Service", "metadata": names.metadata(name), "spec": spec}
+
+
+def _network_policy(names: Names, readers: list[Object]) -> Object:
+    """torch's rendezvous and collectives have no authentication, and use ports of their own choosing."""
+    own_pods = {"matchLabels": names.labels}
+    ingress: list[Object] = [{"from": [{"podSelector": own_pods}]}]
+    # An empty `from` would admit everyone.
+    ingress += [{"from": readers, "ports": [{"port": HTTP_PORT}]}] if readers else []
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": names.metadata(names.stem),
+        "spec": {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress},
+    }

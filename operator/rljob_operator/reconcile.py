@@ -1,0 +1,190 @@
+"""One look at one job: decide, store the status, then act.
+
+The cache is enough to find that nothing needs doing, and to report progress. Whatever starts, stops or counts
+something is decided again on a fresh read, so a stale cache can delay a job but never harm it.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from rljob_api.lifecycle import Cause, Decision, Obstacle, Worker, WorkerId, decide, refuse
+from rljob_api.protocol import Report
+from rljob_api.status import JobStatus
+from rljob_operator.actions import Actor, Changes, finished_gangs
+from rljob_operator.api import JOBS, PODS, Api
+from rljob_operator.cache import Cache
+from rljob_operator.config import Config
+from rljob_operator.events import announce, latest_warning
+from rljob_operator.images import pin_digests
+from rljob_operator.job import Blocked, Job
+from rljob_operator.names import JOB_LABEL, ROLE_LABEL, UID_LABEL, Key
+from rljob_operator.objects.storage import output_uri
+from rljob_operator.pod import CREATING, Pod
+from rljob_operator.prepare import Preparer
+
+_MAX_RETRY_SECONDS = 30
+_EXPLAIN_SECONDS = 20
+
+
+@dataclass
+class Memory:
+    """What is remembered of a job between looks. Losing it costs only some requests."""
+
+    uid: str
+    obstacle: Obstacle | None = None
+    retry_at: float = 0.0  # of what the obstacle stopped
+    delay: float = 0.0
+    released: set[int] = field(default_factory=set)
+    reports: dict[WorkerId, Report] = field(default_factory=dict)
+    explanation: Cause | None = None  # of why a container is not being created
+    explained_at: float = 0.0
+
+    def block(self, obstacle: Obstacle, now: float) -> None:
+        self.obstacle, self.delay = obstacle, min(2 * self.delay or 1, _MAX_RETRY_SECONDS)
+        self.retry_at = now + self.delay
+
+    def unblock(self) -> None:
+        self.obstacle, self.retry_at, self.delay = None, 0.0, 0.0
+
+
+class Reconciler:
+    def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, clock: Callable[[], float] = time.time):
+        self._api, self._cache, self._config, self._clock = api, cache, config, clock
+        self._preparer, self._actor = Preparer(api, cache, config, key), Actor(api, cache, config)
+        self.memories: dict[Key, Memory] = {}
+
+    async def reconcile(self, key: Key) -> float | None:
+        """Returns when the job needs the next look, if nothing happens before."""
+        job = self._cache.jobs.get(key)
+        if job is None or job.deleting:
+            return await self._forget(key)
+        decision = await self._decide(job)
+        # Before its first start a job has no pods, and the status write fails if the job itself is stale.
+        if (job.status.pinned or decision.expired) and self._matters(job, decision):
+            await self.refresh(key)
+            job = self._cache.jobs.get(key)
+            if job is None or job.deleting:
+                return await self._forget(key)
+            decision = await self._decide(job)
+        pods = self._cache.pods_of(job)
+        if decision.status != job.status:
+            await self._store(job, decision.status)
+        try:
+            wake_at = await self._act(job, pods, decision)
+        finally:
+            await announce(self._api, job, decision.status, self._clock())
+        return min(filter(None, (decision.wake_at, wake_at)), default=None)
+
+    async def refresh(self, key: Key) -> None:
+        """Reads the job and its pods from the API server's storage into the cache."""
+        known = {*self._cache.pods.get(key, ()), *([self._cache.jobs[key].uid] if key in self._cache.jobs else [])}
+        if job := await self._api.get(JOBS, *key):
+            self._cache.put_job(job)
+            known.discard(job["metadata"]["uid"])
+        async for pod in self._api.each(PODS, key.namespace, labelSelector=f"{JOB_LABEL}={key.name}"):
+            self._cache.put_pod(key, pod)
+            known.discard(pod["metadata"]["uid"])
+        for uid in known:
+            self._cache.remove(key, uid)
+
+    def memory(self, job: Job) -> Memory:
+        if job.key not in self.memories or self.memories[job.key].uid != job.uid:
+            self.memories[job.key] = Memory(job.uid)
+        return self.memories[job.key]
+
+    async def _decide(self, job: Job) -> Decision:
+        memory, pods = self.memory(job), self._cache.pods_of(job)
+        status = job.status.model_copy(update={"observed_generation": job.definition.generation})
+        workers = [self._worker(pod, memory) for pod in pods]
+        if isinstance(cause := job.definition.parsed, Cause):
+            ttl = job.definition.written.get("ttlSecondsAfterFinished")
+            return refuse(ttl, status, workers, self._clock(), cause)
+        status.selector = f"{UID_LABEL}={job.uid},{ROLE_LABEL}=generation"
+        status.pinned = status.pinned and pin_digests(status.pinned, pods)
+
+        def decide_with(obstacle: Obstacle | None) -> Decision:
+            now, retry = self._clock(), self._config.retry_seconds
+            return decide(job.spec, job.plan, status, workers, now, obstacle=obstacle, retry_seconds=retry)
+
+        if status.attempt_start_time is not None:
+            return decide_with(memory.obstacle)
+        decision = decide_with(None)
+        if decision.status.attempt_start_time is None:
+            return decision
+        # An attempt would start now, so what it needs is checked and made first.
+        if self._clock() >= memory.retry_at:
+            try:
+                decision.status.pinned = await self._preparer.prepare(job)
+                decision.status.output_uri = output_uri(job)
+                memory.unblock()
+                return decision
+            except Blocked as blocked:
+                memory.block(blocked.obstacle, self._clock())
+        return decide_with(memory.obstacle)
+
+    def _worker(self, pod: Pod, memory: Memory) -> Worker:
+        waiting = memory.explanation if pod.worker.waiting is CREATING else None
+        return replace(pod.worker, report=memory.reports.get(pod.worker.id), waiting=waiting or pod.worker.waiting)
+
+    def _matters(self, job: Job, decision: Decision) -> bool:
+        old, new, pods = job.status, decision.status, self._cache.pods_of(job)
+        counted = ("attempt", "attempt_start_time", "finished", "servers")
+        changes = self._due(job, Changes.between(pods, decision))
+        gangs = finished_gangs(new, pods, decision) - self.memory(job).released
+        return bool(changes or gangs or decision.expired or any(getattr(old, f) != getattr(new, f) for f in counted))
+
+    def _due(self, job: Job, changes: Changes) -> Changes:
+        """Pods that were refused are not asked for again at every look."""
+        return changes if self._clock() >= self.memory(job).retry_at else replace(changes, start=[])
+
+    async def _store(self, job: Job, status: JobStatus) -> None:
+        """Fails with a conflict if the job has changed since it was read."""
+        names = job.names
+        metadata = {"name": names.name, "uid": names.uid, "resourceVersion": str(job.version)}
+        body = {"apiVersion": JOBS.api_version, "kind": names.reference["kind"], "metadata": metadata}
+        path = JOBS.path(names.namespace, f"{names.name}/status")
+        self._cache.put_job(await self._api.request("PUT", path, body | {"status": status.as_json()}))
+
+    async def _act(self, job: Job, pods: list[Pod], decision: Decision) -> float | None:
+        memory, status, needed = self.memory(job), decision.status, Changes.between(pods, decision)
+        changes, before = self._due(job, needed), memory.obstacle
+        await self._actor.remove(job, changes)
+        if status.pinned:
+            for attempt in finished_gangs(status, pods, decision) - memory.released:
+                await self._actor.release(job.names.namespace, status.pinned.scheduler, job.names.gang(attempt))
+                memory.released.add(attempt)
+        if decision.expired:
+            await self._api.delete(JOBS, *job.key, job.uid)
+        try:
+            if changes.start and status.pinned:
+                await self._actor.start(job, status.pinned, changes.start)
+                memory.unblock()
+            elif not needed.start and (status.attempt_start_time or status.finished or status.start_time is None):
+                memory.unblock()
+        except Blocked as blocked:
+            memory.block(blocked.obstacle, self._clock())
+        if memory.obstacle != before:
+            return self._clock()
+        return memory.retry_at if memory.retry_at > self._clock() else await self._explain(job, pods, memory)
+
+    async def _explain(self, job: Job, pods: list[Pod], memory: Memory) -> float | None:
+        """Why a volume cannot be mounted is told only in the pod's events."""
+        stuck = next((pod for pod in pods if pod.worker.waiting is CREATING), None)
+        if stuck is None:
+            memory.explanation = None
+            return None
+        due = max(stuck.worker.placed_at or 0, memory.explained_at) + _EXPLAIN_SECONDS
+        if due > self._clock():
+            return due
+        memory.explained_at = self._clock()
+        memory.explanation = await latest_warning(self._api, job.names.namespace, stuck.uid)
+        return self._clock()
+
+    async def _forget(self, key: Key) -> None:
+        """Owner references remove what a deleted job has made. Only Kueue must be told to let go of its pods."""
+        self.memories.pop(key, None)
+        held = {pod.held_by for pod in self._cache.pods.get(key, {}).values() if pod.held_by}
+        if held and "kueue" in self._config.scheduling.enabled and await self._api.get(JOBS, *key) is None:
+            for gang in held:
+                await self._actor.release(key.namespace, "kueue", gang)
