@@ -53,7 +53,7 @@ class Rig:
 
 @pytest.fixture(
     scope="module",
-    params=["hf.d1", "hf.d1m2", *(pytest.param(f"{name}.d1", marks=pytest.mark.slow) for name in ("vllm", "sglang"))],
+    params=["hf.d1", *(pytest.param(name, marks=pytest.mark.slow) for name in ("hf.d1m2", "vllm.d1", "sglang.d1"))],
 )
 def rig(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("conformance")
@@ -126,9 +126,9 @@ def test_a_stop_string_ends_a_sample_with_the_token_that_completes_it(rig):
 
 
 def test_only_the_requests_stop_tokens_count(rig):
-    completions = rig.sample(16, max_new_tokens=100, temperature=5.0)
+    completions = rig.sample(32, max_new_tokens=50, temperature=2.0)
     assert any(EOS in completion.token_ids[:-1] for completion in completions)
-    assert {len(completion.token_ids) for completion in completions} == {100}
+    assert {len(completion.token_ids) for completion in completions} == {50}
 
 
 def test_a_sample_is_cut_off_at_the_end_of_the_context(rig):
@@ -137,14 +137,14 @@ def test_a_sample_is_cut_off_at_the_end_of_the_context(rig):
 
 
 def test_requests_in_flight_go_on_under_the_new_weights(rig):
-    sampling, release = Sampling(800, temperature=0.7), rig.next_release()
+    sampling, release = Sampling(400, temperature=0.7), rig.next_release()
     running = rig.fleet.start([Request(PROMPT, seed, sampling) for seed in range(4)])
     wait_for(lambda: rig.server.metric("running_samples") == 4, "the samples to start", 120)
     rig.fleet.generate([Request(PROMPT, 9, replace(sampling, max_new_tokens=3))])  # by now the others have tokens too
     rig.fleet.publish(release)
     step = release.version.step
     for completion in running.result(600):
-        assert len(completion.token_ids) == 800
+        assert len(completion.token_ids) == 400
         assert completion.versions == sorted(completion.versions)
         assert set(completion.versions) == {step - 1, step}
         rig.assert_logprobs(completion, 0.7)

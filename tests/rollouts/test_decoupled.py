@@ -55,7 +55,7 @@ def test_staleness_stays_bounded_and_no_row_is_skipped_across_a_restart(tmp_path
 
     assert_each_row_trained_once(result, epochs=2)
     assert max(oldest_token_ages(result)) == 2
-    # The server held step 6 of the abandoned attempt. No token may come from a version that the trainer had not reached.
+    # The server held step 6 of the abandoned attempt. No token may come from that future.
     assert all(line["versions"][1] < line["step"] for line in result.samples)
     assert result.metrics[4]["logprob_mismatch"] < 1e-4
 

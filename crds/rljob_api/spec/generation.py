@@ -55,6 +55,10 @@ class GeneratorSpec(Section):
             flag = argument.partition("=")[0].replace("_", "-")
             if flag in _OWN_FLAGS:
                 raise ManifestError(f"spec.generation.args[{index}]: remove {flag}. {_OWN_FLAGS[flag]}")
+        if backend == "vllm" and sampling.temperature and not 0.01 <= sampling.temperature <= 2:
+            raise ManifestError(
+                "spec.sampling.temperature: vllm takes 0, or 0.01 to 2. Change it, or use sglang or hf."
+            )
         if backend == "sglang" and sampling.top_k and sampling.top_p < 1:
             raise ManifestError(
                 "spec.sampling.topP: sglang takes it as a share of all tokens, and the other backends of the topK "

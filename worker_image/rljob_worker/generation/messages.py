@@ -44,6 +44,6 @@ class Reply(Message):
     """The status line is sent before the work is done, so a failure comes in here."""
 
     state: ServerState
-    completions: list[Completion] = []
+    completions: list[Completion] = Field(default_factory=list)
     error: str | None = None
     invalid: bool = False  # the call itself is at fault: no other server would take it

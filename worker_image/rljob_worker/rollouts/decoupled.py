@@ -49,9 +49,8 @@ class DecoupledRollouts:
         return self._config.ranks.broadcast(self._first.metrics() if self._first else {})
 
     def state(self) -> dict[str, Any]:
-        return {
-            "batches_taken": self._config.ranks.broadcast(self._first.admission.batches_taken if self._first else 0)
-        }
+        taken = self._first.admission.batches_taken if self._first else 0
+        return {"batches_taken": self._config.ranks.broadcast(taken)}
 
     def load_state(self, state: dict[str, Any]) -> None:
         if self._first:

@@ -14,6 +14,8 @@ from rljob_worker.rollouts import episode_child
 from rljob_worker.rollouts.episode_child import Finished, Run, Setup, Status
 from rljob_worker.rollouts.fleet.members import Release
 
+# With -m its classes would live in `__main__`, and the two sides could not unpickle each other's.
+_PROGRAM = f"from {episode_child.__name__} import main; main()"
 _CLOSE_SECONDS = 10
 
 
@@ -28,13 +30,7 @@ class EpisodeProcess:
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    f"from {episode_child.__name__} import main; main()",
-                    str(theirs.fileno()),
-                ],
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )

@@ -23,12 +23,8 @@ class FleetGenerator:
     async def generate(self, requests: list[Request]) -> list[Completion]:
         completions = [Completion() for _ in requests]
         failures = 0
-        while unfinished := [
-            pair for pair in zip(requests, completions, strict=True) if pair[1].finish == "interrupted"
-        ]:
-            rest = [
-                replace(request, generated=(*request.generated, *so_far.token_ids)) for request, so_far in unfinished
-            ]
+        while unfinished := [n for n, completion in enumerate(completions) if completion.finish == "interrupted"]:
+            rest = [_resumed(requests[n], completions[n]) for n in unfinished]
             try:
                 parts = await self._send(rest)
             except ServerFailed as error:
@@ -38,7 +34,8 @@ class FleetGenerator:
                     raise RuntimeError(f"a request failed {failures} times in a row, last on {error}") from error
                 continue
             failures = 0
-            for (_, completion), part in zip(unfinished, parts, strict=True):
+            for n, part in zip(unfinished, parts, strict=True):
+                completion = completions[n]
                 completion.token_ids += part.token_ids
                 completion.logprobs += part.logprobs
                 completion.versions += part.versions
@@ -71,3 +68,7 @@ class FleetGenerator:
     def _least_loaded(self) -> RemoteServer | None:
         with_room = (server for server in self._members.started() if server.load < MAX_LOAD)
         return min(with_room, key=lambda server: server.load, default=None)
+
+
+def _resumed(request: Request, so_far: Completion) -> Request:
+    return replace(request, generated=(*request.generated, *so_far.token_ids))

@@ -1,4 +1,4 @@
-"""A vLLM plugin with the CPU kernels that its CUDA wheel lacks, in plain torch. Scheduler, cache and model stay its own.
+"""A vLLM plugin with the CPU kernels that its CUDA wheel lacks, in plain torch. The rest stays its own.
 
 A cache is laid out as [block, head, position in the block, feature]. A slot is a block's number times the block size,
 plus the position in the block.
