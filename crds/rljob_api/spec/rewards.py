@@ -74,7 +74,7 @@ class RewardSpec(ModelSource):
     def _check_fields_of_type(self) -> Self:
         for field in sorted(self.model_fields_set - FIELDS[self.type] - {"type", "name", "weight"}):
             users = ", ".join(kind for kind, fields in FIELDS.items() if field in fields)
-            raise FieldError(to_camel(field), f"a {self.type} reward has no such field; remove it. It is for {users}.")
+            raise FieldError(to_camel(field), f"{self.type} rewards have no such field. Remove it; it is for {users}.")
         if self.type == "python" and not self.function:
             raise FieldError("function", "is required. Name it as `module:attribute`, such as my_rewards:brevity.")
         if self.type == "http" and not (self.url or "").startswith(("http://", "https://")):

@@ -34,7 +34,8 @@ class Chat:
 
     def is_rendered(self, text: str) -> bool:
         """Whether a prompt went through the template already, as some datasets' prompts have."""
-        return bool(self._marks.match(text)) and len(self._marks.findall(text)) > 1
+        first = self._marks.match(text)
+        return first is not None and (first[0] == self._tokenizer.bos_token or len(self._marks.findall(text)) > 1)
 
     def prompt(self, messages: Conversation, columns: dict[str, Any]) -> str:
         """A prompt that ends with an assistant's turn is continued within that turn."""

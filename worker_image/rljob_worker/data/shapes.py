@@ -215,15 +215,9 @@ def as_understood(row: Row) -> dict[str, Any]:
     """What a row means, the same for every way of writing its file."""
     parts = {name: getattr(row, name) for name in ("prompt", "completion", "chosen", "rejected", "answer")}
     shown = {name: value for name, value in parts.items() if value is not None}
-    others = {
-        name: value
-        for name, value in sorted(by_lower_case(row.columns).items())
-        if value not in (None, "") and not _is_shown(name, value, shown)
-    }
+    columns = {name: value for name, value in sorted(by_lower_case(row.columns).items()) if value not in (None, "")}
+    text = "\n".join(conversations.as_plain_text(part) for part in (row.prompt, row.completion) if part)
+    used = {*COLUMNS, *_NAMES["messages"], next((name for name in _NAMES["answer"] if name in columns), "answer")}
+    used |= {name for name in columns.keys() & KNOWN_COLUMNS - set(_NAMES["answer"]) if str(columns[name]) in text}
+    others = {name: value for name, value in columns.items() if name not in used}
     return shown | ({"columns": others} if others else {})
-
-
-def _is_shown(name: str, value: Any, shown: dict[str, Any]) -> bool:
-    if name in _NAMES["answer"]:
-        return (value if isinstance(value, list | dict) else as_text(value, name)) in shown.values()
-    return name in KNOWN_COLUMNS

@@ -1,5 +1,6 @@
 """Finds the files, or the hub dataset, that a source names, and streams their records."""
 
+import glob
 import os
 import re
 import tempfile
@@ -49,10 +50,10 @@ class Source:
             raise DataError(f"{self.field}: subset and revision are for hub datasets, not for files. Remove them.")
         headers = {*KNOWN_COLUMNS, *(column.strip().lower() for column in self.spec.columns.values())}
         with self._explained():
-            system, root = fsspec.core.url_to_fs(path)
+            system, root = fsspec.core.url_to_fs(path) if self.spec.is_url else (_LocalFiles(), path)
             files = self._files(system, root)
         for file in files:
-            shown = _without_secrets(system.unstrip_protocol(file)) if self.spec.is_url else _short(file)
+            shown = _without_secrets(system.unstrip_protocol(file)) if self.spec.is_url else file
             with self._explained(), self._local(system, file) as local:
                 yield from read_file(local, shown, headers)
 
@@ -60,7 +61,7 @@ class Source:
         if self.spec.path.startswith(("http://", "https://")) or system.isfile(root):
             return [root]
         folder = system.isdir(root)
-        found = sorted(system.find(root) if folder else filter(system.isfile, system.glob(root)), key=_natural)
+        found = sorted(filter(system.isfile, system.find(root) if folder else system.glob(root)), key=_natural)
         if folder:
             found = [file for file in found if _is_data(os.path.relpath(file, root))]
         if not found:
@@ -72,7 +73,7 @@ class Source:
 
         def named(split: str) -> list[str]:
             word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.IGNORECASE)
-            base = os.path.dirname(re.split(r"[*?\[]", f"{root}/")[0])
+            base = os.path.dirname(re.split(r"[*?\[]", f"{root}/")[0]) or "."
             return [file for file in files if word.search(os.path.relpath(file, base))]
 
         wanted = (self.spec.split,) if self.spec.split else _SPLITS[self.role]
@@ -148,6 +149,18 @@ class Source:
             yield f"{path}, row {number}", plain(record)
 
 
+class _LocalFiles:
+    """fsspec's own does not follow links to folders, and mounted ConfigMaps are made of links."""
+
+    isfile, isdir = staticmethod(os.path.isfile), staticmethod(os.path.isdir)
+
+    def find(self, folder: str) -> list[str]:
+        return self.glob(os.path.join(glob.escape(folder), "**"))
+
+    def glob(self, pattern: str) -> list[str]:
+        return glob.glob(pattern, recursive=True)
+
+
 def sources_of(data: DataSpec, role: Role) -> list[Source]:
     specs: list[DataSource] = getattr(data, role)
     taken = {spec.name for spec in specs}
@@ -170,10 +183,6 @@ def _is_data(relative: str) -> bool:
 def _natural(name: str) -> list[str | int]:
     """So that part-2 comes before part-10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def _short(file: str) -> str:
-    return file.removeprefix(f"{os.getcwd()}/")
 
 
 def _without_secrets(url: str) -> str:

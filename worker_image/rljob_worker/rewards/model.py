@@ -18,9 +18,7 @@ from rljob_worker.models import Models
 from rljob_worker.records import Group, Row, Tokens
 
 
-def score_with_models(
-    groups: Sequence[Group], specs: Sequence[RewardSpec], models: Models, _: object = None
-) -> list[Group]:
+def score_with_models(groups: Sequence[Group], specs: Sequence[RewardSpec], models: Models) -> list[Group]:
     """The groups with their `model` rewards added. A collective."""
     scored = list(groups)
     for index, spec in enumerate(specs):
@@ -47,12 +45,6 @@ class _Reader:
             self._limit = min(self._limit, tokenizer.model_max_length)  # RoBERTa's config counts two unusable places
         # A model that transformers trained was scored at its last token that is not padding, and EOS may pad.
         self._unscored = None if FORMAT_KEY in tokenizer.init_kwargs else getattr(config, "pad_token_id", None)
-        if any(name.endswith(("CausalLM", "LMHeadModel", "MaskedLM")) for name in config.architectures or ()):
-            raise UserError(
-                f"{field}: {config.architectures[0]} has no trained head for scores, so its rewards would be random. "
-                "Use a sequence classifier, such as the result of a rewardModel job.",
-                "InvalidReward",
-            )
         self._label = self._find_label(label, {name: int(index) for index, name in config.id2label.items()})
 
     def tokens(self, row: Row, completion: str) -> Tokens:

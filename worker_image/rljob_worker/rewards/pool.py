@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.machine import usable_cpus
 from rljob_worker.records import Row, Sample
 from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.process import Lost, RewardProcess
@@ -31,7 +31,7 @@ class ProcessPool:
         self._first: RewardProcess | None = None
         self._shared: RewardProcess | None = None
         self._closed = False
-        self._own_turns = asyncio.Semaphore(spec.concurrency or min(os.cpu_count() or 1, _MAX_PROCESSES))
+        self._own_turns = asyncio.Semaphore(spec.concurrency or min(usable_cpus(), _MAX_PROCESSES))
         self._shared_turns = asyncio.Semaphore(spec.concurrency or CONCURRENT_REQUESTS)
 
     async def start(self) -> dict[str, Any]:

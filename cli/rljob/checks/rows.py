@@ -1,0 +1,47 @@
+"""The lines of `rljob data`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import groupby
+from typing import Any
+
+from rljob.checks.subject import Subject
+from rljob_worker.data.problems import DataError
+from rljob_worker.data.rows import Rows, check_answers
+from rljob_worker.data.shapes import as_understood
+from rljob_worker.records import Tokens
+
+log = logging.getLogger(__name__)
+
+
+def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
+    sources = subject.data_sources()
+    with closing(Rows(subject.spec, sources)) as rows:
+        for row in rows:
+            yield as_understood(row) | ({"source": row.source} if len(sources) > 1 else {})
+        try:
+            check_answers(rows, subject.spec)
+        except DataError as error:
+            log.warning("the job will not start: %s", error)
+
+
+def tokenized_rows(subject: Subject) -> Iterator[dict[str, Any]]:
+    """The rows that are left after data.overlong, each sequence as stretches with and without a loss."""
+    from rljob_worker.data.loading import load_data
+    from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
+
+    actor, role = subject.spec.models.actor, subject.data_sources()[0].role
+    with subject.model_sources() as sources:
+        folder = sources.fetch(actor, "spec.models.actor", weights=False)
+        tokenizer = load_tokenizer(folder, actor.trust_remote_code)
+        data = load_data(subject.spec, tokenizer, context_length(load_config(folder, actor.trust_remote_code)))
+
+    def stretches(tokens: Tokens) -> Iterator[dict[str, Any]]:
+        for loss, run in groupby(zip(tokens.loss_mask, tokens.ids, strict=True), key=lambda pair: pair[0]):
+            ids = [token for _, token in run]
+            yield {"text": tokenizer.decode(ids), "tokens": len(ids), "loss": loss}
+
+    for dataset in [data.train] if role == "train" and data.train else data.eval.values():
+        for example in dataset:
+            yield {"from": example.row.where, "sequences": [list(stretches(tokens)) for tokens in example.sequences]}

@@ -1,0 +1,61 @@
+"""The job that is being checked."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import chdir, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rljob_api.errors import ManifestError
+from rljob_api.manifest import Manifest
+from rljob_api.protocol import Assignment
+from rljob_api.spec import RLJob, RLJobSpec
+from rljob_worker.data.sources import Source, sources_of
+
+if TYPE_CHECKING:
+    from rljob_worker.sources import ModelSources
+
+
+@dataclass(frozen=True)
+class Subject:
+    manifest: Manifest
+    job: RLJob
+    held_out: bool
+    output: str | None
+    started_in: Path  # what `output` is relative to
+
+    @property
+    def spec(self) -> RLJobSpec:
+        return self.job.spec
+
+    def data_sources(self) -> list[Source]:
+        data = self.spec.data
+        if self.held_out and not data.eval:
+            raise ManifestError("spec.data.eval: has no sources. Add one, or leave out --eval.")
+        return sources_of(data, "eval" if self.held_out or not data.train else "train")
+
+    @contextmanager
+    def model_sources(self) -> Iterator["ModelSources"]:
+        """Finds models as a trainer does, with a scratch folder for its output. This imports torch."""
+        from rljob.local.order import place_jobs
+        from rljob_worker.output.folder import OutputFolder
+        from rljob_worker.ranks import Ranks
+        from rljob_worker.reporting import Reporter
+        from rljob_worker.sources import ModelSources
+
+        with chdir(self.started_in):
+            placed = next(placed for placed in place_jobs(self.manifest, self.output) if placed.job is self.job)
+        with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
+            assignment = Assignment(
+                role="trainer",
+                job_name=self.job.name,
+                job_uid="check",
+                spec_file=f"{scratch}/spec.json",
+                output=f"{scratch}/output",
+                job_outputs=placed.job_outputs,
+                scratch=scratch,
+                outcome_file=f"{scratch}/outcome.json",
+            )
+            with closing(OutputFolder(assignment, self.spec, Ranks())) as output:
+                yield ModelSources(assignment, self.spec, output, Ranks(), Reporter())

@@ -1,0 +1,92 @@
+"""`rljob data` and `rljob score`."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rljob.commands.options import ManifestFile, Overrides
+from rljob_api.errors import ManifestError, UserError, suggest
+
+if TYPE_CHECKING:
+    from rljob.checks.subject import Subject
+
+JobName = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Which job, in a file with several.")]
+HeldOut = Annotated[bool, typer.Option("--eval", help="Take the rows of data.eval in place of data.train.")]
+Output = Annotated[
+    str | None, typer.Option("--output", "-o", metavar="DIR", help="As given to `rljob run`, to find a fromJob model.")
+]
+Tokenized = Annotated[bool, typer.Option("--tokens", help="Load the tokenizer, and show what the model gets.")]
+
+
+def data(
+    file: ManifestFile,
+    held_out: HeldOut = False,
+    tokenized: Tokenized = False,
+    job: JobName = None,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Print the training rows as they were understood, in file order, one JSON object a line."""
+    with _opened(file, overrides, job, output, held_out) as (subject, emit):
+        from rljob.checks.rows import tokenized_rows, understood_rows
+
+        for line in tokenized_rows(subject) if tokenized else understood_rows(subject):
+            emit(line)
+
+
+def score(
+    file: ManifestFile,
+    held_out: HeldOut = False,
+    job: JobName = None,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Run the job's rewards on the training rows' `completion` column, in file order, one JSON object a line."""
+    with _opened(file, overrides, job, output, held_out) as (subject, emit):
+        from rljob.checks.scores import score_rows
+
+        score_rows(subject, emit)
+
+
+@contextmanager
+def _opened(
+    file: Path, overrides: list[str] | None, name: str | None, output: str | None, held_out: bool
+) -> Iterator[tuple["Subject", Callable[[dict[str, Any]], None]]]:
+    """Gives the job its files and variables, as `rljob run` would. Only what is emitted reaches standard output."""
+    from rljob.local.surroundings import environment, working_directory
+    from rljob_api.manifest import load_manifest
+
+    manifest = load_manifest(file, overrides or ())
+    jobs = {job.name: job for job in manifest.jobs}
+    if name is None and len(jobs) > 1:
+        raise ManifestError(f"{file}: holds several RLJobs. Choose one of {', '.join(jobs)} with --job.")
+    if name is not None and name not in jobs:
+        raise ManifestError(f"{file}: holds no RLJob named `{name}`. {suggest(name, jobs)}")
+    job = jobs[name] if name else manifest.jobs[0]
+    os.environ.update(environment(manifest, job)[0])
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    results = sys.stdout.buffer
+
+    def emit(line: dict[str, Any]) -> None:
+        results.write(f"{json.dumps(line, ensure_ascii=False)}\n".encode())
+        results.flush()
+
+    try:
+        from rljob.checks.subject import Subject
+
+        subject = Subject(manifest, job, held_out, output, Path.cwd())
+        with working_directory(manifest, job) as folder, chdir(folder), redirect_stdout(sys.stderr):
+            yield subject, emit
+    except ModuleNotFoundError as error:
+        raise UserError(f'this needs {error.name}. In the repository, run: pip install ".[worker]"') from None
+    except BrokenPipeError:
+        raise  # as under `| head`, which typer ends quietly
+    except ConnectionError as error:
+        raise UserError(str(error)) from None

@@ -1,0 +1,3 @@
+from tests.data.conftest import in_empty_folder
+
+__all__ = ["in_empty_folder"]
