@@ -30,7 +30,7 @@ def test_every_algorithm_has_one():
 def run_with_tiny_models(name, folder):
     """Each job's result, by name. The example runs as written, but for its models and for stopping early."""
     language = str(tiny_model(folder / "language"))
-    classifier = str(tiny_model(folder / "classifier", head="score", id2label={0: "POSITIVE"}))
+    classifier = str(tiny_model(folder / "classifier", head="score", num_labels=2, id2label={0: "NO", 1: "POSITIVE"}))
     text = (EXAMPLES / f"{name}.yaml").read_text()
     text = text.replace("distilbert/distilbert-base-uncased-finetuned-sst-2-english", classifier)
     for model in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
