@@ -15,7 +15,7 @@ from rljob_worker.hub import from_hub, is_on_hub
 from rljob_worker.output.export import CONFIG
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.record import MODEL, read_record
-from rljob_worker.output.store import Store
+from rljob_worker.output.store import Store, usable
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 
@@ -61,8 +61,9 @@ class ModelSources:
                 if any(from_hub(source, field, [pattern]).glob(pattern)):
                     break
             return folder
-        store = self._model_of_job(source.from_job, field) if source.from_job else Store(str(source.path))
-        return store.local or _download(store, self._scratch_folder(store.location), weights, field)
+        with usable(f"{field}.{'fromJob' if source.from_job else 'path'}", str(source.from_job or source.path)):
+            store = self._model_of_job(source.from_job, field) if source.from_job else Store(str(source.path))
+            return store.local or _download(store, self._scratch_folder(store.location), weights)
 
     def _model_of_job(self, name: str, field: str) -> Store:
         if name not in self._assignment.job_outputs:
@@ -96,15 +97,11 @@ def _identity(source: ModelSource) -> tuple[str | None, ...]:
     return source.path, source.revision, source.from_job
 
 
-def _download(store: Store, folder: Path, weights: bool, field: str) -> Path:
+def _download(store: Store, folder: Path, weights: bool) -> Path:
     patterns = _DESCRIPTION + (_WEIGHTS if weights else [])
-    try:
-        for name in store.children():
-            if any(fnmatch(name, pattern) for pattern in patterns) and not (folder / name).exists():
-                Store(str(folder)).copy_from(store, name)
-    except PermissionError as error:
-        message = f"{field}: {store.location} may not be read: {error}. Give the job credentials for it."
-        raise UserError(message, "ModelNotFound") from None
+    for name in store.children():
+        if any(fnmatch(name, pattern) for pattern in patterns) and not (folder / name).exists():
+            Store(str(folder)).copy_from(store, name)
     return folder
 
 

@@ -3,15 +3,16 @@
 import signal
 import sys
 import time
-from pathlib import Path
 
 from rljob.local.devices import Devices
-from rljob.local.display import Display, printable, short_path
+from rljob.local.display import Display, short_path
 from rljob.local.order import place_jobs
+from rljob.local.process import Starter, start_python
 from rljob.local.runner import LocalRun
 from rljob.local.summary import summarize
 from rljob.local.surroundings import environment, laid_out_files
 from rljob.preflight import require_files
+from rljob.terminal import printable
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
 from rljob_api.plan import make_plan
@@ -22,13 +23,15 @@ _TICK_SECONDS = 0.2
 _BAD_MANIFEST_REASONS = ("InvalidSpec", "ModelNotFound", "CheckpointNotFound")
 
 
-def run_manifest(manifest: Manifest, output: str | None, verbose: bool) -> None:
+def run_manifest(
+    manifest: Manifest, output: str | None, verbose: bool = False, starter: Starter = start_python
+) -> None:
     """Returns only if every job has succeeded."""
     for job in manifest.jobs:
         _check(manifest, job)
     for number, placed in enumerate(place_jobs(manifest, output)):
         print(end="\n" if number else "")
-        with LocalRun(manifest, placed, verbose) as run:
+        with LocalRun(manifest, placed, verbose, starter) as run:
             if run.start.finished:
                 print(f"{run.job.name} has already finished. To train it again, remove {short_path(placed.output)}.")
             else:
@@ -87,6 +90,6 @@ def _introduction(run: LocalRun) -> str:
 
 def _failure(run: LocalRun, verbose: bool) -> UserError:
     status = run.status
-    logs = "" if verbose else f"\nThe logs are in {short_path(Path(run.log_of('trainer', 0)).parent)}."
+    logs = "" if verbose else f"\nThe logs are in {short_path(run.logs)}."
     kind = ManifestError if status.reason in _BAD_MANIFEST_REASONS else UserError
     return kind(printable(f"{run.job.name} failed ({status.reason}): {status.message}{logs}"), status.reason)

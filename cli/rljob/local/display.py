@@ -3,33 +3,22 @@
 import json
 import os
 import time
-from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 
 from rljob.local.runner import LocalRun
+from rljob.terminal import headline, printable
 from rljob_api.status import JobStatus, Phase
 from rljob_worker.output.lines import METRICS, read_steps
-
-_HEADLINE_METRICS = ("reward", "loss", "kl", "accuracy", "eval/reward", "eval/loss")
-
-
-def printable(text: str) -> str:
-    """Completions and error messages are not to steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def short_path(path: str | Path) -> str:
     return str(path).removeprefix(os.getcwd() + os.sep)
-
-
-def headline(metrics: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {metrics[name]:.3g}" for name in _HEADLINE_METRICS if metrics.get(name) is not None)
 
 
 class Display:

@@ -18,11 +18,10 @@ from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJob
 from rljob_api.spec.pods import PodSettings
 from rljob_worker.checkpoints.catalog import list_checkpoints
-from rljob_worker.output.lines import METRICS, SAMPLES
-from rljob_worker.output.record import CHECKPOINTS, MODEL, RECORD, read_record, refuse_foreign_files
+from rljob_worker.output.record import EXPORTS, MODEL, RECORD, RESULTS, read_record, refuse_foreign_files
 from rljob_worker.output.store import Store
 
-SETTINGS = "settings.json"
+SETTINGS = "run-settings.json"
 
 _LOCK_WAIT_SECONDS = 2.0  # a run that was just killed may not have let go yet
 # These say how a job runs and not what it learns, so a stopped job may go on with other values.
@@ -61,19 +60,17 @@ def only_run_in(folder: Path) -> Iterator[None]:
 
 def begin(store: Store, manifest: Manifest, job: RLJob) -> Start:
     """Records the job's settings in the folder, unless that would lose a run with other ones."""
-    record, settings = read_record(store), _settings(manifest, job)
+    record, settings, start = read_record(store), _settings(manifest, job), Start(str(uuid.uuid4()))
     if record is None:
-        refuse_foreign_files(store)
-        start = Start(str(uuid.uuid4()))
+        refuse_foreign_files(store, RESULTS if store.exists(SETTINGS) else (*RESULTS, EVENTS, STATUS))
     else:
         finished = record.finished and (store.exists(MODEL) or not job.spec.algorithm.trains)
         resumes = any(checkpoint.is_committed(store) for checkpoint in list_checkpoints(store))
-        worth_keeping = finished or resumes or record.checkpoint_step or store.exists(MODEL) or store.exists("exports")
+        has_results = record.finished or resumes or record.checkpoint_step or any(map(store.exists, (MODEL, EXPORTS)))
         changes = _changes(_read_settings(store, record.name), settings, finished)
-        if record.rehearsal and (changes or finished) or (changes and not worth_keeping):  # noqa: RUF021
-            for name in (CHECKPOINTS, MODEL, METRICS, SAMPLES, "exports", "REHEARSAL.txt", EVENTS, STATUS, RECORD):
+        if (changes or finished) if record.rehearsal else (changes and not has_results):
+            for name in (*RESULTS, EVENTS, STATUS, RECORD):
                 store.remove(name)
-            start = Start(str(uuid.uuid4()))
         elif changes:
             raise ManifestError(_explain(store, changes, finished, resumes))
         else:

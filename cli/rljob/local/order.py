@@ -8,7 +8,7 @@ from rljob_api.manifest import Manifest
 from rljob_api.plan import make_plan
 from rljob_api.spec import RLJob
 from rljob_worker.output.record import MODEL, read_record
-from rljob_worker.output.store import Store, local_path
+from rljob_worker.output.store import Store, local_path, usable
 
 DEFAULT_OUTPUTS = "outputs"
 
@@ -59,9 +59,10 @@ def _needs(job: RLJob) -> dict[str, str]:
 def _earlier(name: str, field: str, job: RLJob, beside: str) -> str:
     for parent in (beside, local_path(DEFAULT_OUTPUTS)):
         for folder in (name, _folder_name(name, job)):
-            store = Store(f"{parent}/{folder}")
-            if (record := read_record(store)) and record.finished and store.exists(MODEL):
-                return store.location
+            with usable(f"{field}.fromJob", f"{parent}/{folder}"):
+                store = Store(f"{parent}/{folder}")
+                if (record := read_record(store)) and record.finished and store.exists(MODEL):
+                    return store.location
     raise ManifestError(
         f"{field}.fromJob: {name} is not in this file, and {beside}/{name} holds no finished run of it. "
         "Run that job first, or give its model's folder as path."

@@ -24,7 +24,7 @@ from rljob_api.plan import make_plan
 from rljob_api.protocol import Assignment
 from rljob_api.status import JobStatus, Phase
 from rljob_worker.output.lines import live_folder
-from rljob_worker.output.store import Store
+from rljob_worker.output.store import Store, usable
 
 LOOPBACK = "127.0.0.1"
 # Nothing here is waiting for the machine, so a stopping trainer may finish a long step. A second Ctrl-C does not wait.
@@ -39,8 +39,10 @@ class LocalRun:
         self, manifest: Manifest, placed: Placed, verbose: bool = False, starter: Starter = start_python
     ) -> None:
         self.job, self.spec, self.plan = placed.job, placed.job.spec, make_plan(placed.job.spec)
-        self.store = Store(placed.output)
+        with usable("--output", placed.output):
+            self.store = Store(placed.output)
         self.home = self.store.local or Path(DEFAULT_OUTPUTS, self.job.name).absolute()  # of the lock and the logs
+        self.logs = self.home / "logs"
         self.live_folder = self.home  # of the metrics and samples so far
         self.workers: dict[WorkerId, LocalWorker] = {}
         self.devices = Devices.find(self.spec, self.plan)
@@ -52,7 +54,8 @@ class LocalRun:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.enter_context(only_run_in(self.home))
-            self.start = begin(self.store, self._manifest, self.job)
+            with usable("--output", self.store.location):
+                self.start = begin(self.store, self._manifest, self.job)
             phase = Phase.SUCCEEDED if self.start.finished else Phase.PENDING
             self.status = JobStatus(phase=phase, attempt=self.start.attempt, output_uri=self.store.location)
             self._scratch = Path(stack.enter_context(_scratch_folder(self.start.uid)))
@@ -93,9 +96,6 @@ class LocalRun:
         for worker in self.workers.values():
             worker.kill()
 
-    def log_of(self, role: str, number: int) -> Path:
-        return self.home / "logs" / f"{role}-{number}.log"
-
     def _start(self, worker: WorkerId) -> LocalWorker:
         assignment = self._assign(worker)
         variables = {
@@ -108,8 +108,8 @@ class LocalRun:
         }
         if worker.role == "trainer" and worker.number == 0:
             self.live_folder = live_folder(assignment)
-        log = self.log_of(worker.role, worker.number)
-        log.parent.mkdir(exist_ok=True)
+        self.logs.mkdir(exist_ok=True)
+        log = self.logs / f"{worker.role}-{worker.number}.log"
         with nullcontext() if self._verbose else log.open("ab") as file:
             return LocalWorker(worker, assignment, self._starter(variables, self._directory, file), self.token)
 

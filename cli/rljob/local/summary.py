@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rljob.local.display import headline, printable, short_path
+from rljob.local.display import short_path
+from rljob.terminal import headline, printable
 from rljob_worker.output.lines import METRICS, SAMPLES, whole_lines
 from rljob_worker.output.record import MODEL
 from rljob_worker.output.store import Store

@@ -11,14 +11,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from rljob_api.errors import UserError
+from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec import RLJobSpec
 from rljob_worker.checkpoints.catalog import STATE, Checkpoint, list_checkpoints
 from rljob_worker.checkpoints.search import Search
 from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors, snapshot
 from rljob_worker.engines.base import Engine
 from rljob_worker.output.folder import OutputFolder
-from rljob_worker.output.store import Store
+from rljob_worker.output.store import Store, usable
 from rljob_worker.ranks import TIMEOUT, Ranks
 from rljob_worker.reporting import Reporter
 
@@ -51,8 +51,12 @@ class Checkpoints:
             self._last_step = step
             self._reporter.checkpointed(step)
         elif choice := self._spec.resume_from:
-            self._output.history = Store(choice.path)
-            found = Search(self._output.history, self._ranks, self._reporter).chosen(choice)
+            with usable("spec.resumeFrom.path", choice.path):
+                self._output.history = Store(choice.path)
+                found = Search(self._output.history, self._ranks, self._reporter).chosen(choice)
+            if self._spec.steps is not None and self._spec.steps < found.step:
+                problem = f"is {self._spec.steps}, and the checkpoint is of step {found.step}. It counts from step 1"
+                raise ManifestError(f"spec.steps: {problem} of the first job, so raise it.")
             step, extra = found.step, self._load(self._output.history, found, engines)
             self._last_step = step
         self._output.update_record(checkpoint_step=step if self._output.history is own.store and step else None)

@@ -11,14 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
 from rljob_worker.output.export import CONFIG, write_model
 from rljob_worker.output.journal import Journal, json_line
 from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
-from rljob_worker.output.record import Claim, JobRecord
-from rljob_worker.output.store import Store, sync_to_disk
+from rljob_worker.output.record import REHEARSAL, Claim, JobRecord
+from rljob_worker.output.store import Store, sync_to_disk, usable
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 from rljob_worker.supervisor.state import REHEARSAL_NOTE
@@ -31,11 +30,13 @@ _STAGING = ".staging-"
 class OutputFolder:
     def __init__(self, assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter | None = None) -> None:
         """A collective. It fails if the folder is another job's."""
-        self.store, self.attempt = Store(assignment.output), assignment.attempt
-        self.history = self.store  # where the lines of the steps before a restored one are
+        self.attempt = assignment.attempt
         self._assignment, self._ranks, self._reporter = assignment, ranks, reporter or Reporter()
         self._journal: Journal | None = None
-        self._claim = self._take_over(spec) if ranks.is_first else None
+        with usable("spec.storage", assignment.output):
+            self.store = Store(assignment.output)
+            self._claim = self._take_over(spec) if ranks.is_first else None
+        self.history = self.store  # where the lines of the steps before a restored one are
         self._record = ranks.broadcast(self._claim.record if self._claim else None)
 
     @property
@@ -106,19 +107,12 @@ class OutputFolder:
             self._journal.close()
 
     def _take_over(self, spec: RLJobSpec) -> Claim:
-        try:
-            claim = Claim(self.store, self._assignment, spec)
-        except (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError) as error:
-            raise UserError(
-                f"spec.storage: {self.store.location} cannot be written: {error}. "
-                "Check that it exists, and that the job's user or credentials may write there.",
-                "StorageUnusable",
-            ) from None
+        claim = Claim(self.store, self._assignment, spec)
         for name in self.store.children():
             if name.startswith(_STAGING) or (name.startswith(".") and name.endswith(".partial")):
                 self.store.remove(name)
         if spec.rehearsal:
-            self.store.write("REHEARSAL.txt", f"{REHEARSAL_NOTE}\n".encode())
+            self.store.write(REHEARSAL, f"{REHEARSAL_NOTE}\n".encode())
         return claim
 
     def _with_progress(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -15,6 +16,9 @@ from rljob_worker.output.store import Store
 RECORD = "job.json"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
+EXPORTS = "exports"
+REHEARSAL = "REHEARSAL.txt"
+RESULTS = (CHECKPOINTS, EXPORTS, MODEL, METRICS, SAMPLES, REHEARSAL)
 
 
 class JobRecord(Message):
@@ -37,9 +41,9 @@ def read_record(store: Store) -> JobRecord | None:
         raise UserError(message, "OutputInUse") from None
 
 
-def refuse_foreign_files(store: Store) -> None:
+def refuse_foreign_files(store: Store, names: Collection[str] = RESULTS) -> None:
     """For a folder with no record."""
-    if found := sorted({MODEL, CHECKPOINTS, METRICS, SAMPLES} & set(store.children())):
+    if found := sorted(set(names) & set(store.children())):
         message = f"{store.location} holds {found[0]}, which this job would overwrite. Use another output folder."
         raise UserError(message, "OutputInUse")
 

@@ -1,5 +1,6 @@
 """A folder on a volume or in object storage. Names are relative to it, and are never read as patterns."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -16,6 +17,10 @@ from rljob_api.errors import UserError
 CHUNK_BYTES = 8 << 20
 
 
+class UnknownStorage(Exception):
+    """No installed package opens URIs of this kind."""
+
+
 class Store:
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or "/"
@@ -26,8 +31,7 @@ class Store:
         try:
             self._fs, self._root = fsspec.url_to_fs(self.location, use_listings_cache=False, skip_instance_cache=True)
         except (ImportError, ValueError) as error:
-            message = f"{location} cannot be opened: {error}. Use a folder, or install the package for that storage."
-            raise UserError(message, "StorageUnusable") from None
+            raise UnknownStorage(str(error)) from None
 
     def within(self, name: str) -> "Store":
         return Store(f"{self.location}/{name}")
@@ -103,6 +107,27 @@ class Store:
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
+
+
+@contextmanager
+def usable(field: str, location: str) -> Iterator[None]:
+    """Around the first use of a place that the user named. An outage is not the user's to mend, and passes through."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UnknownStorage):
+            fix = "Use a folder, or install the fsspec package for that storage."
+        elif isinstance(error, PermissionError) or type(error).__name__.endswith("CredentialsError"):
+            fix = "Give the job a user or credentials with access to it."
+        elif isinstance(error, FileNotFoundError | FileExistsError | NotADirectoryError) or _is_read_only(error):
+            fix = "Name a folder or a bucket that exists, and that the job may use."
+        else:
+            raise
+        raise UserError(f"{field}: {location} cannot be used: {error}. {fix}", "StorageUnusable") from None
+
+
+def _is_read_only(error: Exception) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.EROFS
 
 
 def local_path(location: str) -> Path | None:

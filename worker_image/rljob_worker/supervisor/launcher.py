@@ -158,8 +158,8 @@ def _explain(error: BaseException, who: str) -> Outcome:
     if result.reason == PEER_LOST:
         time.sleep(_PEER_LOST_DELAY_SECONDS)
         return result.model_copy(update={"time": time.time()})
-    if result.ending == Ending.RETRY:
+    if result.reason == "WorkerError":
         log.error("unexpected error", exc_info=error)
-    elif result.ending == Ending.FAILED and error.__cause__:
+    elif error.__cause__:
         log.error("caused by", exc_info=error.__cause__)
     return result

@@ -41,7 +41,6 @@ def main() -> int:
 
 def supervise(assignment: Assignment) -> int:
     """Runs the worker to its end, leaves its Outcome, and gives the exit status."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until there is a loop to take them
     name, redact, report = f"{assignment.role} {assignment.index}", Redactor(), None
     set_up_logging(assignment.job_name, name, redact)
     try:
@@ -67,7 +66,7 @@ class _Supervisor:
         """Forks the launcher, while this process still has no thread, loop or socket to pass on."""
         self._launcher, assignment, ranks = launcher, launcher.assignment, len(launcher.names)
         report = Report(attempt=assignment.attempt, activity="starting", rehearsal=launcher.spec.rehearsal)
-        self.state = WorkerState(assignment, ranks, launcher.spec.stall_seconds, launcher.redact, report)
+        self.state = WorkerState(assignment, launcher.spec, ranks, launcher.redact, report, time.monotonic())
         for warning in ([REHEARSAL_NOTE] if launcher.spec.rehearsal else []) + list(launcher.plan.warnings):
             self.state.warn(warning)
         Path(assignment.scratch).mkdir(parents=True, exist_ok=True)
@@ -128,9 +127,9 @@ class _Supervisor:
                 self.state.hear(rank, json.loads(line), time.monotonic())
 
     def _request_stop(self) -> None:
-        log.info("asked to stop")
         self.state.request_stop(time.monotonic())
         self._launcher.stop.set()
+        log.info("asked to stop")
         if not self._launcher.trains:
             for pid in self.state.pids:
                 _send(pid, signal.SIGTERM)

@@ -15,7 +15,8 @@ from rljob_worker.supervisor.logs import Redactor
 
 PEER_LOST = "PeerLost"
 
-_MAX_MESSAGE_BYTES = 1500
+_MAX_MESSAGE_LENGTH = 100_000
+_MAX_MESSAGE_BYTES = 1500  # once last words are too long
 _LESS_MEMORY = "Lower spec.maxTokensPerMicroBatch, turn on activationCheckpointing, or use more devices or memory."
 _FULL_DISK = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}")
 _OUT_OF_MEMORY = re.compile(r"CUDA out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")
@@ -23,6 +24,7 @@ _LOST_CONNECTION = re.compile(r"gloo/transport|Connection (closed|reset) by (rem
 
 
 def outcome(ending: Ending, reason: str = "", message: str = "") -> Outcome:
+    message = message[:_MAX_MESSAGE_LENGTH].encode(errors="backslashreplace").decode()
     return Outcome(ending=ending, reason=reason, message=message, time=time.time())
 
 
@@ -38,6 +40,8 @@ def outcome_of_error(error: BaseException, who: str) -> Outcome:
             return outcome(Ending.FAILED, cause.reason, str(cause))
         if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
             return outcome(Ending.FAILED, "OutOfMemory", f"{who} ran out of memory. {_LESS_MEMORY} {cause}")
+    if type(error) is ConnectionError:  # raised by us, with a message for the user
+        return outcome(Ending.RETRY, "Unreachable", str(error))
     summary = "".join(traceback.format_exception_only(error)).strip()
     if isinstance(error, RuntimeError) and (
         type(error).__name__ == "DistNetworkError" or _LOST_CONNECTION.search(summary)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rljob_api.protocol import Assignment, Ending, Outcome, Report
+from rljob_api.spec.pods import PodSettings
 from rljob_worker.supervisor.logs import Redactor
 from rljob_worker.supervisor.outcomes import outcome
 
@@ -11,7 +12,7 @@ STALLED = "Stalled"
 REHEARSAL_NOTE = "This is a rehearsal: a few steps on tiny random models. Its model and metrics mean nothing."
 
 _MAX_WARNINGS = 16
-_MAX_WARNING_LENGTH = 500
+_MAX_TEXT_LENGTH = 500
 _MAX_METRICS = 256
 # Of the grace period, this much is kept back to leave an Outcome in.
 _LAST_WORDS_SECONDS = 2.0
@@ -20,10 +21,11 @@ _LAST_WORDS_SECONDS = 2.0
 @dataclass
 class WorkerState:
     assignment: Assignment
+    spec: PodSettings
     ranks: int
-    stall_seconds: float
     redact: Redactor
     report: Report
+    started_at: float
     last_progress: float = 0.0
     pids: list[int] = field(default_factory=list)  # of the ranks that have met the others
     began: bool = False
@@ -41,7 +43,7 @@ class WorkerState:
                 if "metrics" in message:
                     message["metrics"] = dict(list(message["metrics"].items())[:_MAX_METRICS])
                 if "activity" in message:
-                    message["activity"] = self.redact(message["activity"])
+                    message["activity"] = self._shown(message["activity"])
                 self._update(**message)
             case "waiting" if not rank and message["waiting"] != self.report.waiting_for_servers:
                 self.last_progress = now
@@ -56,7 +58,7 @@ class WorkerState:
                 self.endings.setdefault(rank, Outcome.model_validate(message["outcome"]))
 
     def warn(self, text: str) -> None:
-        warnings = list(dict.fromkeys([*self.report.warnings, self.redact(text)[:_MAX_WARNING_LENGTH]]))
+        warnings = list(dict.fromkeys([*self.report.warnings, self._shown(text)]))
         if len(warnings) > _MAX_WARNINGS:
             del warnings[_MAX_WARNINGS // 2]  # the first ones describe the job, and the last ones its present
         self._update(warnings=warnings)
@@ -79,9 +81,18 @@ class WorkerState:
             worth_waiting = self.began if self.assignment.role == "trainer" else bool(self.pids)
             deadline = self.stop_requested_at + self.assignment.grace_seconds - _LAST_WORDS_SECONDS
             return None if worth_waiting and now < deadline else self.stopped
-        if self.seconds_without_progress(now) > self.stall_seconds and self._judges_stalls:
+        return self._overdue(now)
+
+    def _overdue(self, now: float) -> Outcome | None:
+        # A hang anywhere soon stops rank 0, whereas other pods have every right to sit waiting for it.
+        if (self.assignment.role, self.assignment.index) != ("trainer", 0):
+            return None
+        if not self.pids and now - self.started_at > (limit := self.spec.startup_deadline_seconds):
+            message = f"Still {self.report.activity} after startupDeadlineSeconds ({limit})."
+            return outcome(Ending.RETRY, "StartupDeadlineExceeded", message)
+        if self.seconds_without_progress(now) > self.spec.stall_seconds:
             message = (
-                f"No progress for {self.stall_seconds:g} s while {self.report.activity or 'starting'}, after step "
+                f"No progress for {self.spec.stall_seconds} s while {self.report.activity or 'starting'}, after step "
                 f"{self.report.step}. The log shows where each rank was. If it was only slow, raise spec.stallSeconds."
             )
             return outcome(Ending.RETRY, STALLED, message)
@@ -91,10 +102,8 @@ class WorkerState:
         """Waiting for other pods is the start-up deadline's concern, and servers may be scaled to none on purpose."""
         return now - self.last_progress if self.pids and not self.report.waiting_for_servers else 0.0
 
-    @property
-    def _judges_stalls(self) -> bool:
-        # A hang anywhere soon stops rank 0, whereas other pods have every right to sit waiting for it.
-        return self.assignment.role == "trainer" and self.assignment.index == 0
+    def _shown(self, text: str) -> str:
+        return self.redact(text)[:_MAX_TEXT_LENGTH].encode(errors="backslashreplace").decode()
 
     def _update(self, **fields: Any) -> None:
         self.report = self.report.model_copy(update=fields)
