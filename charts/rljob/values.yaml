@@ -90,3 +90,30 @@ networkPolicy:
 rbac:
   # Add the viewer and editor roles to Kubernetes' view, edit and admin.
   aggregate: false
+
+# It runs the operator's image, with the operator's pull settings, security context and placement.
+dashboard:
+  enabled: true
+  replicas: 1
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # With a host, there is an Ingress. Without tlsSecretName it gets the controller's default certificate.
+  ingress: {host: "", className: "", tlsSecretName: "", annotations: {}}
+
+monitoring:
+  # The monitors and the alerts need the Prometheus Operator's CRDs.
+  podMonitors: false
+  # Those by which your Prometheus selects monitors and rules, such as {release: kube-prometheus-stack}.
+  labels: {}
+  alerts:
+    enabled: false
+    stalledMinutes: 30
+    restartsPerHour: 3
+    # A reward has collapsed when it has lost this share of its best, and at least this much.
+    rewardLostShare: 0.5
+    rewardLostAtLeast: 0.1
+  # A ConfigMap with the dashboard, for Grafana's sidecar.
+  grafana:
+    enabled: false
+    labels: {grafana_dashboard: "1"}

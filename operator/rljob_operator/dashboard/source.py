@@ -30,7 +30,7 @@ class Source(Protocol):
         """`curves`, `marks` and the `glance`."""
 
     def samples(self, job: Json, step: int | None) -> Json:
-        """The `lines` of the nearest `step` that has some, or of the last, and the `steps` or `range` to choose from."""
+        """The `lines` of the nearest `step` with any, or of the last, and the `steps` or `range` to choose from."""
 
     def workers(self, job: Json) -> list[Json]:
         """Each pod or process: its `name`, `role`, `number`, `attempt`, `state` and `node`."""

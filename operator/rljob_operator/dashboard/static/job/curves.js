@@ -1,0 +1,101 @@
+// A job's charts, and where the time of a step goes.
+import { html, useMemo } from "../vendor/htm-preact.js";
+import { COLOURS, Chart, ViewControls, lineOf, useView } from "../chart.js";
+import { count, percent, seconds } from "../format.js";
+import { Empty } from "../parts.js";
+import { setQuery } from "../router.js";
+
+const MAX_FOUND = 12;
+
+function throughput(curves, name, label) {
+  const [amounts, times] = [curves.series[name]?.mean, curves.series.step_seconds?.mean];
+  if (!amounts || !times) return null;
+  const mean = amounts.map((amount, index) => (amount != null && times[index] ? amount / times[index] : null));
+  return lineOf({ ...curves, series: { [name]: { mean } } }, name, label);
+}
+
+function standardCharts(curves) {
+  const line = (name, label) => lineOf(curves, name, label);
+  const matching = (pattern) =>
+    Object.keys(curves.series).filter((name) => pattern.test(name)).map((name) => line(name, name.replace(/^\w+\//, "")));
+  const parts = matching(/^reward\/[^/]+$/);
+  const scores = matching(/^eval\/(reward|accuracy|pass@\d+)$/);
+  return [
+    ["Reward", [line("reward", "total"), ...(parts.length > 1 ? parts : [])]],
+    ["Loss", [line("loss", "training"), exact(line("eval/loss", "evaluation"))]],
+    ["Evaluation", scores.map(exact)],
+    ["Accuracy", [line("accuracy")]],
+    ["KL divergence", [line("kl")]],
+    ["Completion length", [line("completion_length")]],
+    ["Tokens per second", [throughput(curves, "tokens", "trained"), throughput(curves, "completion_tokens", "generated")]],
+    ["Gradient norm", [line("grad_norm")]],
+    ["Staleness", [line("staleness", "oldest"), line("staleness_mean", "mean")]],
+    ["Learning rate", [exact(line("learning_rate"))]],
+  ];
+}
+
+// Not noisy, so smoothing would only make it lag.
+const exact = (line) => line && { ...line, exact: true };
+
+function foundCharts(curves, search) {
+  const names = Object.keys(curves.series).filter((name) => name.toLowerCase().includes(search.toLowerCase()));
+  return names.sort().slice(0, MAX_FOUND).map((name) => [name, [lineOf(curves, name)]]);
+}
+
+export function Curves({ job, query }) {
+  const view = useView();
+  const search = query.get("metric") ?? "";
+  const { curves, marks } = job.history ?? {};
+  const charts = useMemo(
+    () => (!curves ? [] : search ? foundCharts(curves, search) : standardCharts(curves))
+      .map(([title, lines]) => [title, lines.filter((line) => line?.steps.length).slice(0, COLOURS)])
+      .filter(([, lines]) => lines.length),
+    [curves, search],
+  );
+  if (!curves) return html`<${Empty} title="The curves could not be read"><p>${job.historyRefusal}</p><//>`;
+  if (!curves.steps.length) {
+    const over = job.phase === "Failed" || job.phase === "Succeeded";
+    const why = over ? "The job ended before it finished a step." : "They appear when the first step has finished.";
+    return html`<${Empty} title=${over ? "No curves" : "No curves yet"}><p>${why}</p><//>`;
+  }
+  const last = Math.max(curves.steps.at(-1), ...marks.map((mark) => mark.step), 1);
+  const has = (kind) => marks.some((mark) => mark.kind === kind);
+  return html`
+    <div class="toolbar">
+      <input type="search" list="metrics" aria-label="Find a metric" value=${search}
+        placeholder="Find among ${Object.keys(curves.series).length} metrics" onInput=${(event) => setQuery("metric", event.target.value)} />
+      <datalist id="metrics">${Object.keys(curves.series).sort().map((name) => html`<option value=${name} />`)}</datalist>
+      <${ViewControls} view=${view} />
+      <ul class="legend end">
+        ${curves.width > 1 && html`<li>A point is the mean of ${count(curves.width)} steps</li>`}
+        ${has("checkpoint") && html`<li><i class="checkpoint" />checkpoint</li>`}
+        ${has("restart") && html`<li><i class="restart" />restart</li>`}
+      </ul>
+    </div>
+    ${charts.length === 0 && html`<${Empty} title="No metric matches" />`}
+    <div class="charts">
+      ${charts.map(([title, lines], index) => html`
+        <${Chart} key=${title} title=${title} lines=${lines} view=${view} marks=${marks} span=${[0, last]}
+          kind=${index === 0 ? "leading" : ""} />
+        ${index === 0 && !search && job.stepTime && html`<${StepTime} key="time" time=${job.stepTime} />`}`)}
+    </div>`;
+}
+
+function StepTime({ time }) {
+  const total = time.parts.reduce((sum, part) => sum + part.seconds, 0);
+  return html`
+    <section class="card step-time" aria-label="Where a step's time goes">
+      <header><h3>Where a step's time goes</h3><b>${seconds(time.seconds)}</b></header>
+      <div class="shares" aria-hidden="true">
+        ${time.parts.map((part, index) => html`<i class="line-${index}" style=${{ flexGrow: (100 * part.seconds) / total }} />`)}
+      </div>
+      <ul>
+        ${time.parts.map((part, index) => html`
+          <li>
+            <i class="line-${index}" /><span>${part.label}</span>
+            <span class="muted figure">${seconds(part.seconds)}</span><b class="figure">${percent(part.seconds / total)}</b>
+          </li>`)}
+      </ul>
+      ${time.advice && html`<p>${time.advice}</p>`}
+    </section>`;
+}

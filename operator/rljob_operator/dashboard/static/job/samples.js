@@ -1,0 +1,94 @@
+// One step's prompts, each with its completions side by side from the best rewarded to the worst.
+import { html } from "../vendor/htm-preact.js";
+import { jobPath, usePoll } from "../api.js";
+import { count, number, plural } from "../format.js";
+import { Empty, Loaded } from "../parts.js";
+import { setQuery } from "../router.js";
+
+const MAX_SHOWN = 256;
+
+const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? ""));
+
+function groupsOf(lines) {
+  const groups = new Map();
+  for (const line of lines) {
+    const key = JSON.stringify([line.source, line.row, line.prompt]);
+    groups.set(key, [...(groups.get(key) ?? []), line]);
+  }
+  return [...groups.values()].map((group) => group.sort((a, b) => b.reward - a.reward));
+}
+
+export function Samples({ job, query }) {
+  const wanted = query.get("step");
+  const poll = usePoll(`${jobPath(job)}/samples?${new URLSearchParams(wanted ? { step: wanted } : {})}`);
+  const show = (data) => {
+    if (data.step == null) {
+      const samples = !job.allocation || job.allocation.generation;
+      const why = samples ? "They appear when a step has finished." : `${job.algorithm} samples no completions.`;
+      return html`<${Empty} title="No samples"><p>${samples && job.phase === "Failed" ? "The job logged none." : why}</p><//>`;
+    }
+    const rewards = data.lines.map((line) => line.reward).filter(Number.isFinite);
+    const scale = [Math.min(0, ...rewards), Math.max(0, ...rewards)];
+    return html`
+      <${Steps} data=${data} wanted=${wanted} />
+      ${groupsOf(data.lines.slice(0, MAX_SHOWN)).map((group) => html`<${Group} group=${group} scale=${scale} />`)}`;
+  };
+  return html`<${Loaded} poll=${{ ...poll, data: poll.data ?? poll.previous }}>${show}<//>`;
+}
+
+/** A folder has every step's samples, in `range`. A cluster keeps those of some `steps`. */
+function Steps({ data, wanted }) {
+  const { steps, range, lines } = data;
+  const step = Number(wanted ?? data.step);
+  const [min, max] = range ?? [0, steps.length - 1];
+  const position = range ? step : steps.indexOf(steps.includes(step) ? step : data.step);
+  const go = (to) => setQuery("step", range ? to : steps[to]);
+  const shown = lines.length > MAX_SHOWN ? `the first ${MAX_SHOWN} of ` : "";
+  return html`
+    <div class="toolbar">
+      <button aria-label="Earlier step" disabled=${position <= min} onClick=${() => go(position - 1)}>‹</button>
+      <input type="range" class="steps" aria-label="Step" aria-valuetext=${data.step} min=${min} max=${max} value=${position}
+        onInput=${(event) => go(event.target.valueAsNumber)} />
+      <button aria-label="Later step" disabled=${position >= max} onClick=${() => go(position + 1)}>›</button>
+      <h2>Step ${count(data.step)}</h2>
+      <span class="muted">${shown}${plural(lines.length, "sample")}</span>
+      <label class="inline end">
+        <input type="checkbox" checked=${!wanted} onChange=${() => setQuery("step", wanted ? null : data.step)} />
+        Follow the newest step
+      </label>
+    </div>`;
+}
+
+function Text({ value }) {
+  if (!Array.isArray(value)) return html`<pre>${asText(value) || html`<span class="muted">(empty)</span>`}</pre>`;
+  return value.map((turn) => html`<small>${asText(turn?.role)}</small><pre>${asText(turn?.content ?? turn)}</pre>`);
+}
+
+function Group({ group, scale: [low, high] }) {
+  const { prompt, source, row } = group[0];
+  const mean = group.reduce((sum, line) => sum + line.reward, 0) / group.length;
+  return html`
+    <section class="card group">
+      <div class="prompt">
+        <header><h3>Prompt</h3><small>${row != null && `${source} · row ${row}`}</small></header>
+        <div class="text" tabindex="0"><${Text} value=${prompt} /></div>
+        <footer>mean reward ${number(mean)}</footer>
+      </div>
+      <ol>
+        ${group.map((line) => {
+          const parts = Object.entries(line.rewards ?? {}).filter(([name, value]) => !name.endsWith("/error") || value);
+          return html`
+            <li class="completion">
+              <header>
+                <b>${number(line.reward)}</b>
+                <progress class=${line.reward > mean ? "good" : "quiet"} aria-hidden="true"
+                  value=${high > low ? (line.reward - low) / (high - low) : 0} max="1" />
+                ${line.truncated && html`<small>cut off</small>`}
+              </header>
+              <div class="text" tabindex="0"><${Text} value=${line.completion} /></div>
+              ${parts.length > 1 && html`<footer>${parts.map(([name, value]) => `${name} ${number(value)}`).join(" · ")}</footer>`}
+            </li>`;
+        })}
+      </ol>
+    </section>`;
+}

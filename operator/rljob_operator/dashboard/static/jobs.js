@@ -1,0 +1,188 @@
+// Every job that the viewer may see.
+import { html, useEffect, useRef, useState } from "./vendor/htm-preact.js";
+import { jobPath, useJobs } from "./api.js";
+import { MAX_COMPARED, compareLink, jobKey } from "./compare.js";
+import { age, clock, count, duration, number, plural } from "./format.js";
+import { Badge, Empty, Loaded, Notice, Progress, Sparkline, Stat } from "./parts.js";
+import { setQuery, useTitle } from "./router.js";
+
+const PAGE_SIZE = 50;
+const PHASES = ["Running", "Starting", "Restarting", "Pending", "Suspended", "Failed", "Succeeded", "Unknown"];
+
+const sum = (jobs, value) => jobs.reduce((total, job) => total + value(job), 0);
+const finished = (job) => job.phase === "Succeeded" || job.phase === "Failed";
+const unfinishedThenNewest = (a, b) =>
+  finished(a) - finished(b) || Date.parse(b.created) - Date.parse(a.created) || a.name.localeCompare(b.name);
+
+export function JobsPage({ query, viewer }) {
+  useTitle("Jobs");
+  const poll = useJobs();
+  return html`
+    <div class="heading"><h1>Jobs</h1>${poll.data?.namespaces && html`<${Namespaces} poll=${poll} />`}</div>
+    <${Loaded} poll=${poll}>
+      ${(data) => (data.jobs.length ? html`<${Jobs} jobs=${data.jobs} query=${query} viewer=${viewer} />` : nothing(data, viewer))}
+    <//>`;
+}
+
+function nothing({ namespaces }, viewer) {
+  if (namespaces?.length === 0) {
+    return html`
+      <${Empty} title="Name your namespace">
+        <p>You may not list the whole cluster's jobs. Add a namespace in which you may read RLJobs.</p>
+      <//>`;
+  }
+  return html`
+    <${Empty} title="No jobs yet">
+      <p>Start one, and it appears here.</p>
+      <pre>${`rljob init grpo job.yaml\nrljob ${viewer.mode === "folders" ? "run" : "submit"} job.yaml`}</pre>
+    <//>`;
+}
+
+/** For a viewer whose rights end at some namespaces. */
+function Namespaces({ poll }) {
+  const [asked, setAsked] = useState("");
+  const readable = poll.data.namespaces;
+  const add = (event) => {
+    event.preventDefault();
+    const name = event.target.elements.namespace.value;
+    setAsked(name);
+    poll.setNamed([...new Set([...poll.named.filter((each) => readable.includes(each)), name])]);
+    event.target.reset();
+  };
+  const refused = asked && poll.path && !readable.includes(asked);
+  return html`
+    <span class="muted">${readable.length > 0 && `in ${readable.join(", ")}`}</span>
+    <form class="actions" onSubmit=${add}>
+      <input name="namespace" aria-label="Another namespace" placeholder="Another namespace" required
+        pattern="[a-z0-9][\\-a-z0-9]{0,62}" title="Lower-case letters, digits and hyphens" />
+      <button>Add</button>
+    </form>
+    ${refused && html`<${Notice}>You may not list the RLJobs in ${asked}.<//>`}`;
+}
+
+function Jobs({ jobs, query, viewer }) {
+  const [limit, setLimit] = useState(PAGE_SIZE);
+  const [chosen, setChosen] = useState([]);
+  const [namespace, phase, search] = ["namespace", "phase", "search"].map((name) => query.get(name) ?? "");
+  const namespaces = [...new Set([...jobs.map((job) => job.namespace), namespace].filter(Boolean))].sort();
+  const inNamespace = jobs.filter((job) => !namespace || job.namespace === namespace);
+  const words = search.toLowerCase().split(" ");
+  const found = inNamespace.filter((job) => {
+    const text = `${job.name} ${job.algorithm} ${job.model ?? ""} ${job.reason}`.toLowerCase();
+    return words.every((word) => text.includes(word));
+  });
+  const shown = found.filter((job) => !phase || job.phase === phase).sort(unfinishedThenNewest);
+  const toggle = (key) => setChosen(chosen.includes(key) ? chosen.filter((each) => each !== key) : [...chosen, key]);
+  const place = viewer.mode === "folders" ? "folders" : "namespaces";
+  return html`
+    <${Totals} jobs=${inNamespace} />
+    <div class="toolbar">
+      <${Search} value=${search} />
+      <select aria-label="Namespace" value=${namespace} onChange=${(event) => setQuery("namespace", event.target.value)}>
+        <option value="">All ${place}</option>
+        ${namespaces.map((name) => html`<option key=${name} value=${name}>${name}</option>`)}
+      </select>
+      <${PhaseFilter} jobs=${found} phase=${phase} />
+      ${chosen.length > 0 && html`<a class="button primary end" href=${compareLink(chosen)}>Compare ${chosen.length}</a>`}
+    </div>
+    ${shown.length === 0 && html`<${Empty} title="No job matches"><p><a href="#/">Clear the filters</a></p><//>`}
+    ${shown.length > 0 && html`
+      <div class="card scrolls">
+        <table class="jobs">
+          <thead>
+            <tr>
+              <th><span class="unseen">Compare</span></th><th>Job</th><th>Phase</th><th>Progress</th>
+              <th class="figure">Time left</th><th>Reward</th><th class="figure">Devices</th>
+              <th class="figure">Restarts</th><th class="figure">Age</th>
+            </tr>
+          </thead>
+          ${shown.slice(0, limit).map((job) => html`<${Row} key=${jobKey(job)} job=${job} chosen=${chosen} toggle=${toggle} />`)}
+        </table>
+      </div>`}
+    ${shown.length > limit && html`
+      <p class="more">
+        <span class="muted">${count(limit)} of ${count(shown.length)}</span>
+        <button onClick=${() => setLimit(limit + 2 * PAGE_SIZE)}>Show more</button>
+      </p>`}`;
+}
+
+function Totals({ jobs }) {
+  const stuck = sum(jobs, (job) => job.troubled && !finished(job));
+  const waiting = jobs.filter((job) => job.devices.waitedFor);
+  return html`
+    <dl class="stats card">
+      <${Stat} label="Running" value=${count(sum(jobs, (job) => job.phase === "Running"))}>of ${plural(jobs.length, "job")}<//>
+      <${Stat} label="Held up" value=${count(stuck)}>and ${count(sum(jobs, (job) => job.phase === "Failed"))} failed<//>
+      <${Stat} label="Devices in use" value=${count(sum(jobs, (job) => job.devices.inUse))} />
+      <${Stat} label="Devices waited for" value=${count(sum(jobs, (job) => job.devices.waitedFor))}>
+        ${waiting.length > 0 && `by ${plural(waiting.length, "job")}`}
+      <//>
+    </dl>`;
+}
+
+function Search({ value }) {
+  const field = useRef();
+  useEffect(() => {
+    const focus = (event) => {
+      if (event.key !== "/" || event.target.matches("input:not([type=checkbox]), select")) return;
+      event.preventDefault();
+      field.current.focus();
+    };
+    addEventListener("keydown", focus);
+    return () => removeEventListener("keydown", focus);
+  }, []);
+  return html`
+    <span class="search">
+      <input ref=${field} type="search" aria-label="Search" aria-keyshortcuts="/" placeholder="Name, model or cause"
+        value=${value} onInput=${(event) => setQuery("search", event.target.value)} /><kbd>/</kbd>
+    </span>`;
+}
+
+function PhaseFilter({ jobs, phase }) {
+  const amount = (name) => sum(jobs, (job) => !name || job.phase === name);
+  return html`
+    <div class="segments" role="group" aria-label="Phase">
+      ${["", ...PHASES].filter((name) => !name || name === phase || amount(name)).map((name) => html`
+        <button key=${name} aria-pressed=${name === phase} onClick=${() => setQuery("phase", name)}>
+          ${name || "All"} <span class="muted">${count(amount(name))}</span>
+        </button>`)}
+    </div>`;
+}
+
+function Row({ job, chosen, toggle }) {
+  const key = jobKey(job);
+  const checked = chosen.includes(key);
+  const byLoss = job.reward == null && job.loss != null;
+  return html`
+    <tbody class=${job.troubled ? "troubled" : ""}>
+      <tr>
+        <td>
+          <input type="checkbox" aria-label="Compare ${job.name}" checked=${checked} onChange=${() => toggle(key)}
+            disabled=${!checked && chosen.length >= MAX_COMPARED} />
+        </td>
+        <th scope="row">
+          <a href="#/${jobPath(job)}">${job.name}</a>
+          <small>${[job.namespace, job.algorithm, job.model].filter(Boolean).join(" · ")}</small>
+        </th>
+        <td><${Badge} state=${job.phase} /></td>
+        <td><small>${count(job.step)}${job.totalSteps ? ` / ${count(job.totalSteps)}` : ""}</small><${Progress} job=${job} /></td>
+        <td class="figure">${duration(job.secondsLeft)}</td>
+        <td>
+          <span class="trend">
+            <${Sparkline} values=${job.sparkline} />
+            <span>${number(job.reward ?? job.loss)}${byLoss && html` <span class="muted">loss</span>`}</span>
+          </span>
+        </td>
+        <td class="figure">${count(job.devices.total || null)}</td>
+        <td class="figure ${job.restarts ? "" : "muted"}">${count(job.restarts)}</td>
+        <td class="figure muted" title=${clock(job.created)}>${age(job.created)}</td>
+      </tr>
+      ${job.troubled && html`
+        <tr>
+          <td></td>
+          <td colspan="8">
+            <p class="cause ${job.phase === "Failed" ? "bad" : "waiting"}"><strong>${job.reason}</strong> ${job.message}</p>
+          </td>
+        </tr>`}
+    </tbody>`;
+}
