@@ -26,4 +26,9 @@ def run(
 
     from rljob.local.command import run_manifest
 
-    run_manifest(manifest, output, verbose)
+    try:
+        run_manifest(manifest, output, verbose)
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # such as a full disk, or storage that is out of reach
+        raise UserError(f"{error}. Mend that, and run the same command again.") from None

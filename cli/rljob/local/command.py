@@ -20,7 +20,6 @@ from rljob_api.spec import RLJob
 from rljob_api.status import Phase
 
 _TICK_SECONDS = 0.2
-_BAD_MANIFEST_REASONS = ("InvalidSpec", "ModelNotFound", "CheckpointNotFound")
 
 
 def run_manifest(
@@ -91,5 +90,5 @@ def _introduction(run: LocalRun) -> str:
 def _failure(run: LocalRun, verbose: bool) -> UserError:
     status = run.status
     logs = "" if verbose else f"\nThe logs are in {short_path(run.logs)}."
-    kind = ManifestError if status.reason in _BAD_MANIFEST_REASONS else UserError
+    kind = ManifestError if status.reason.endswith(("InvalidSpec", "NotFound")) else UserError
     return kind(printable(f"{run.job.name} failed ({status.reason}): {status.message}{logs}"), status.reason)

@@ -71,7 +71,11 @@ class Store:
                 file.discard()
                 file.closed = True  # or it would be uploaded when it is collected
                 raise
-            file.close()
+            try:
+                file.close()
+            except OSError as error:
+                # Servers differ in how they refuse a conditional write.
+                raise FileExistsError(name) if only_if_new and self.exists(name) else error from None
             return
         path = self.local / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,7 +115,7 @@ class Store:
 
 @contextmanager
 def usable(field: str, location: str) -> Iterator[None]:
-    """Around the first use of a place that the user named. An outage is not the user's to mend, and passes through."""
+    """Around the first use of a place that the user named. An outage is a ConnectionError, and worth a retry."""
     try:
         yield
     except Exception as error:
@@ -121,6 +125,8 @@ def usable(field: str, location: str) -> Iterator[None]:
             fix = "Give the job a user or credentials with access to it."
         elif isinstance(error, FileNotFoundError | FileExistsError | NotADirectoryError) or _is_read_only(error):
             fix = "Name a folder or a bucket that exists, and that the job may use."
+        elif type(error).__name__.endswith(("ConnectionError", "TimeoutError")) and "://" in location:
+            raise ConnectionError(f"{field}: {location} is out of reach: {error}") from None
         else:
             raise
         raise UserError(f"{field}: {location} cannot be used: {error}. {fix}", "StorageUnusable") from None
