@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rljob.terminal import table
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJob
 
@@ -39,8 +40,8 @@ def plan_as_text(job: RLJob, plan: Plan, warnings: list[str]) -> str:
     total = plan.trainer_devices + plan.generation_devices
     rehearsal = ", as a rehearsal on tiny random models" if job.spec.rehearsal else ""
     lines = [f"{job.name}: {job.spec.algorithm.name} on {_count(total, 'device')}{rehearsal}", ""]
-    lines += [*_table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
-    lines += [*_table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
+    lines += [*table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
+    lines += [*table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
     return "\n".join(lines + [f"warning: {warning}" for warning in warnings]).rstrip()
 
 
@@ -79,11 +80,6 @@ def _weights(replica: Replica) -> str:
     if replica.adapters_off:
         return f"{replica.adapters_off}'s, with the adapters off"
     return "frozen, offloaded between calls"
-
-
-def _table(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _span(numbers: range) -> str:

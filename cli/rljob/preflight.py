@@ -1,10 +1,10 @@
 """What can be known about a job's local files before anything starts, without torch or the network."""
 
 import glob
-import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from rljob.model_files import find_config
 from rljob_api.backends import check_divisible
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
@@ -15,7 +15,7 @@ from rljob_api.spec import RLJob
 def inspect_files(manifest: Manifest, job: RLJob) -> list[str]:
     """Problems here that a cluster may not have, since it has its own volumes and ConfigMaps.
 
-    A layout that does not fit a local model is wrong anywhere, and raises.
+    A layout that does not fit a local or cached model is wrong anywhere, and raises.
     """
     config_maps = manifest.objects("ConfigMap")
     laid_out = {
@@ -30,7 +30,7 @@ def inspect_files(manifest: Manifest, job: RLJob) -> list[str]:
         if not _exists(path, manifest.folder, laid_out)
     ]
     for replica in make_plan(job.spec).replicas:
-        if replica.trained and (config := _local_config(manifest.folder, replica.model.path)):
+        if replica.trained and (config := find_config(manifest, replica.model)):
             check_divisible(replica.field, replica.layout, config)
     return list(dict.fromkeys(missing))
 
@@ -62,11 +62,3 @@ def _exists(path: str, folder: Path, laid_out: set[str]) -> bool:
         or any(Path(name).match(str(pattern)) for name in laid_out if pattern.parts)
         or any(glob.iglob(str(pattern), root_dir=folder, recursive=True))
     )
-
-
-def _local_config(folder: Path, path: str | None) -> dict[str, object] | None:
-    try:
-        config = json.loads((folder / Path(path).expanduser() / "config.json").read_bytes()) if path else None
-    except (OSError, ValueError):
-        return None  # a hub name, or a broken folder that loading will explain
-    return config if isinstance(config, dict) else None
