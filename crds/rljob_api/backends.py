@@ -16,6 +16,7 @@ _TYPED_OPTIONS: dict[str, dict[str, type]] = {
     "mock": {},
     "megatron": {"zero_optimization": dict, "transformer": dict, "ddp": dict, "optimizer": dict},
 }
+_LOSS_SCALE_OPTIONS = {"initial_scale_power": int, "loss_scale_window": int}
 _TYPE_NAMES = {bool: "true or false", int: "a whole number above 0", dict: "a mapping"}
 # DeepSpeed's options that the manifest decides, and the fields that decide them.
 _DEEPSPEED_RESERVED = {
@@ -26,6 +27,9 @@ _DEEPSPEED_RESERVED = {
     "train_micro_batch_size_per_gpu": "maxTokensPerMicroBatch",
     "gradient_accumulation_steps": "maxTokensPerMicroBatch",
     "tensor_parallel": "m in the allocation",
+    "pipeline": "p in the allocation",
+    "bf16": "the model's dtype",
+    "data_types": "the model's dtype",
 }
 _DEFAULT_ZERO_STAGE = 1
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "n_head", "n_heads")
@@ -42,7 +46,7 @@ def check_backend(field: str, backend: str, layout: Layout, model: ModelSpec) ->
     if backend == "deepspeed":
         _check_deepspeed_options(where, options)
     else:
-        _check_typed_options(where, backend, options)
+        _check_typed_options(where, _TYPED_OPTIONS[backend], options)
     if backend in ("deepspeed", "megatron"):
         return _check_zero(f"{where}.zero_optimization", backend, layout, options)
     if backend == "mock" and model.dtype not in (None, "float32"):
@@ -80,12 +84,11 @@ def _not_divisible(field: str, layout: Layout, dimension: str, fact: str, counts
     )
 
 
-def _check_typed_options(where: str, backend: str, options: Mapping[str, Any]) -> None:
-    known = _TYPED_OPTIONS[backend]
+def _check_typed_options(where: str, known: Mapping[str, type], options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in known:
             fix = suggest(name, known) if known else "It takes none."
-            raise ManifestError(f"{where}.{name}: {backend} has no such option. {fix}")
+            raise ManifestError(f"{where}.{name}: this backend has no such option. {fix}")
         if type(value) is not known[name] or (type(value) is int and value < 1):
             raise ManifestError(f"{where}.{name}: must be {_TYPE_NAMES[known[name]]}.")
 
@@ -93,12 +96,10 @@ def _check_typed_options(where: str, backend: str, options: Mapping[str, Any]) -
 def _check_deepspeed_options(where: str, options: Mapping[str, Any]) -> None:
     for name in options.keys() & _DEEPSPEED_RESERVED.keys():
         raise ManifestError(f"{where}.{name}: RLJob sets it. Remove it, and use {_DEEPSPEED_RESERVED[name]}.")
-    for name in ("fp16", "bf16", "zero_optimization", "pipeline", "data_types"):
+    for name in ("fp16", "zero_optimization"):
         if not isinstance(options.get(name, {}), dict):
             raise ManifestError(f"{where}.{name}: must be a mapping.")
-    for name in ("fp16", "bf16"):
-        if "enabled" in options.get(name, {}):
-            raise ManifestError(f"{where}.{name}.enabled: RLJob sets it. Remove it, and use the model's dtype.")
+    _check_typed_options(f"{where}.fp16", _LOSS_SCALE_OPTIONS, options.get("fp16", {}))
 
 
 def _check_zero(where: str, backend: str, layout: Layout, options: Mapping[str, Any]) -> list[str]:
@@ -113,6 +114,8 @@ def _check_zero(where: str, backend: str, layout: Layout, options: Mapping[str, 
         for name in zero.keys() - {"stage"}:
             raise ManifestError(f"{where}.{name}: megatron takes only `stage`. To offload, use deepspeed.")
     for name, lowest in (("offload_optimizer", 1), ("offload_param", 3)):
+        if name in zero and (not isinstance(zero[name], dict) or zero[name].get("device") != "cpu"):
+            raise ManifestError(f"{where}.{name}: only host memory is supported. Write {{device: cpu}}.")
         if name in zero and stage < lowest:
             raise ManifestError(
                 f"{where}.{name}: it needs ZeRO {lowest} or above, but {layout} runs at ZeRO {stage}. "

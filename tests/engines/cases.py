@@ -1,6 +1,7 @@
 """What the engine tests share: a way to name a case, the batches, and the losses."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -14,6 +15,8 @@ from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.create import create_engine
 from rljob_worker.modeling.outputs import Wants
 from rljob_worker.records import Tokens
+from tests.support.cluster.programs import unavailable
+from tests.support.megatron_on_cpu import let_megatron_run_on_cpu
 from tests.support.tiny import random_groups
 
 LEARNING_RATE = 1e-2
@@ -42,10 +45,8 @@ class Case:
         return "-".join(filter(None, [self.backend, self.allocation, self.architecture, self.head, tying, self.label]))
 
     def engine(self, ranks, folder, trained=True, role="actor", seed=0, max_tokens=24):
-        if self.backend in ("deepspeed", "megatron"):
-            from tests.support.cpu_backends import run_on_cpu
-
-            run_on_cpu(self.backend)
+        if self.backend == "megatron":
+            let_megatron_run_on_cpu()
         model = ModelSpec.model_validate({"path": str(folder), "optimizer": OPTIMIZER} | self.settings)
         check_backend("spec.models.actor", self.backend, self.layout, model)
         calls = ("actor_train", "actor_inf") if trained else ("ref_inf",)
@@ -53,8 +54,15 @@ class Case:
         return create_engine(EngineConfig(replica, folder, self.head, max_tokens, seed, TEMPERATURE), ranks)
 
 
-def zero(stage, **offload):
-    return {"backendOptions": {"zero_optimization": {"stage": stage, **offload}}}
+def require(*backends):
+    for library in {"deepspeed", "megatron"}.intersection(backends):
+        if not find_spec(library):
+            unavailable(f"{library} is not installed")
+
+
+def zero(stage, dtype="float32", **offload):
+    settings = {"dtype": dtype, "backendOptions": {"zero_optimization": {"stage": stage, **offload}}}
+    return {"settings": settings, "label": "-".join([f"zero{stage}", dtype, *offload])}
 
 
 def step_groups():

@@ -76,7 +76,7 @@ def run_cases(ranks, jobs):
     for job in jobs:
         try:
             results.append(_run_case(ranks, *job))
-        except AssertionError:
+        except Exception:
             results.append(traceback.format_exc())
     return results
 

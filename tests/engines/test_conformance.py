@@ -1,19 +1,19 @@
 """Every backend and layout trains as one device does, also across a resume and a gradient that is not finite."""
 
-import importlib.util
 from functools import cache
 
 import pytest
 
-from tests.engines.cases import Case, assert_identical
+from tests.engines.cases import Case, assert_identical, require, step_groups, zero
 from tests.engines.conformance import assert_same_training, run_cases, run_plainly, saved_gradients
-from tests.support.cluster.programs import unavailable
 from tests.support.ranks import run_ranks
-from tests.support.tiny import tiny_model
+from tests.support.tiny import VOCABULARY, tiny_model
 
 RECOMPUTE = {"settings": {"activationCheckpointing": True}, "label": "recompute"}
 BFLOAT16 = {"settings": {"dtype": "bfloat16"}, "label": "bfloat16"}
 FLOAT16 = {"settings": {"dtype": "float16"}, "label": "float16"}
+HOST = {"device": "cpu"}
+NO_SEQUENCE_PARALLELISM = {"backendOptions": {"transformer": {"sequence_parallel": False}}}
 TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 
 QUICK = [
@@ -26,7 +26,6 @@ QUICK = [
     Case("fsdp", "m2", "qwen3", tied=False),
     Case("fsdp", "p2"),
     Case("mock", "d2", "gpt2"),
-    Case("fsdp", "d2m2p2", "qwen2"),
 ]
 LAYOUTS = ("d2", "m2", "p2", "d2m2p2")
 MATRIX = [
@@ -40,31 +39,50 @@ MATRIX = [
     Case("fsdp", "d2", settings={"backendOptions": {"reshard_after_forward": False, "fused": False}}, label="options"),
     Case("fsdp", "d2p4"),
     Case("mock", "d2m2p2", "qwen3"),
+    *(Case("deepspeed", "d2", tied=tied, **zero(stage)) for stage in range(4) for tied in (True, False)),
+    *(Case("deepspeed", "d2", **zero(stage, dtype)) for stage in range(4) for dtype in ("bfloat16", "float16")),
+    *(Case("deepspeed", "d2", **zero(stage, offload_optimizer=HOST)) for stage in (1, 2)),
+    Case("deepspeed", "d2", **zero(3, offload_optimizer=HOST, offload_param=HOST)),
+    Case("deepspeed", "d2", head="value", settings=zero(3)["settings"] | RECOMPUTE["settings"], label="recompute"),
+    *(Case("deepspeed", layout, "qwen3", **zero(stage)) for layout in ("m2", "p2") for stage in (0, 2)),
+    *(Case("deepspeed", "p2", **zero(stage, dtype)) for stage in (0, 1) for dtype in ("bfloat16", "float16")),
+    Case("deepspeed", "p2", head="score"),
+    Case("deepspeed", "d2m2", "qwen2", **zero(3)),
+    Case("deepspeed", "d2m2p2", "qwen3"),
+    *(Case("megatron", layout, tied=tied) for layout in LAYOUTS for tied in (True, False)),
+    *(Case("megatron", "m2", architecture) for architecture in ("qwen2", "qwen3")),
+    *(Case("megatron", layout, "qwen3", head, **RECOMPUTE) for layout, head in (("m2", "value"), ("p2", "score"))),
+    *(Case("megatron", "d2", **zero(stage, dtype)) for stage in (0, 2) for dtype in ("bfloat16", "float16")),
+    Case("megatron", "p2", **zero(0)),
+    Case("megatron", "m2", "qwen3", settings=NO_SEQUENCE_PARALLELISM, label="whole-sequences"),
+    Case("megatron", "d2", settings={"backendOptions": {"ddp": {"overlap_grad_reduce": True}}}, label="overlap"),
 ]
 SLOW = [case for case in MATRIX if case not in QUICK]
 
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
-    @cache
-    def folder(architecture, head, tied):
-        return tiny_model(tmp_path_factory.mktemp("model"), architecture, head, tied, layers=4)
+    """The vocabulary divides among no number of ranks, and the batches use the padding token."""
 
-    return lambda case: folder(case.architecture, case.head, case.tied)
+    @cache
+    def folder(architecture, head, tied, layers):
+        special = {"vocab_size": VOCABULARY + 1, "pad_token_id": step_groups()[0][0][0].ids[1]}
+        return tiny_model(tmp_path_factory.mktemp("model"), architecture, head, tied, layers, **special)
+
+    return lambda case: folder(case.architecture, case.head, case.tied, 4 if case.layout.pipeline > 1 else 2)
 
 
 @pytest.fixture(scope="module")
 def run_of(request, tmp_path_factory, model_folder):
     """Selected cases that need the same processes run together, since starting ranks costs more than a case."""
-    selected = [item.callspec.params["case"] for item in request.session.items if item.module is request.module]
+    selected = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
 
     def kind(case):
         return case.layout.devices, case.backend if case.backend in ("deepspeed", "megatron") else "torch"
 
     @cache
     def run_all(devices, library):
-        if not importlib.util.find_spec(library):
-            unavailable(f"{library} is not installed")
+        require(library)
         cases = [case for case in selected if kind(case) == (devices, library)]
         jobs = [(case, model_folder(case), tmp_path_factory.mktemp("checkpoint")) for case in cases]
         by_rank = run_ranks(devices, run_cases, jobs)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers.initialization import no_init_weights
 
 from rljob_api.errors import UserError
 from rljob_worker.engines.base import EngineConfig
@@ -23,7 +24,7 @@ from rljob_worker.modeling.loading import (
 
 def empty_model(config: Any, auto_class: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
     """Without dropout. Its parameters take no memory; its buffers, which no file holds, are real."""
-    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+    with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
         model = auto_class.from_config(
             copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
         )
@@ -36,6 +37,7 @@ def materialize(module: nn.Module, device: torch.device) -> None:
     for parameter in module.parameters():
         if parameter.is_meta:
             empty = nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
+            vars(empty).update(vars(parameter))
             torch.utils.swap_tensors(parameter, empty)
     module.to(device)
 

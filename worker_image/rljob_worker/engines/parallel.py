@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal, get_args
 
@@ -48,8 +48,8 @@ class ParallelEngine(ABC):
         """Every micro-batch's forward pass and, if the work trains, its backward pass."""
 
     @abstractmethod
-    def _update(self, work: Work, learning_rate: float) -> tuple[float, bool]:
-        """Runs the work and updates. Returns the gradient's norm and whether it was finite."""
+    def _update(self, work: Work, learning_rate: float) -> float:
+        """Runs the work and returns the gradient's norm. If that is finite, it also clips and updates."""
 
     @abstractmethod
     def _read(self, name: str, kind: Kind) -> Tensor:
@@ -83,7 +83,8 @@ class ParallelEngine(ABC):
             raise ValueError(f"{self._config.replica.name} is frozen")
         work = Work(batch, self._config, self._grid, self._packed, wants, loss)
         with torch.enable_grad():
-            grad_norm, updated = self._update(work, learning_rate)
+            grad_norm = self._update(work, learning_rate)
+        updated = math.isfinite(grad_norm)
         outputs, total = work.gather()
         if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
             self._progress.record(updated)
@@ -139,6 +140,18 @@ class ParallelEngine(ABC):
         if self._device.type != "cpu" and not self._trained:
             self._host_copy = self._host_copy or HostCopy(self._device_tensors())
             self._host_copy.release()
+
+    def _norm(self, gradients: dict[str, Tensor], copies: Callable[[str], int]) -> float:
+        """Over all ranks, with every weight counted once. `copies` of the stage's ranks hold the same part of each."""
+        norms = torch.stack(torch._foreach_norm(list(gradients.values()))).tolist() if gradients else []
+        counts = [copies(name) * (2 if name in self._tied_across_stages else 1) for name in gradients]
+        own = sum(norm * norm / count for norm, count in zip(norms, counts, strict=True))
+        return math.sqrt(sum(self._grid.ranks.all_gather(own)))
+
+    def _clipping(self, norm: float) -> float:
+        """What to divide a gradient of this norm by."""
+        limit = self._spec.optimizer.max_grad_norm
+        return max(1.0, (norm + 1e-6) / limit) if limit else 1.0
 
     def _bring_back(self) -> None:
         if self._host_copy:

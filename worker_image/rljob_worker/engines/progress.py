@@ -1,6 +1,5 @@
 """What an optimizer remembers beside its tensors: how many updates it made, and float16's loss scale."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -31,13 +30,6 @@ class Progress:
             self.since_rescale = (self.since_rescale + 1) % self.growth_interval if updated else 0
             if not self.since_rescale:
                 self.loss_scale = self.loss_scale * 2 if updated else max(self.loss_scale / 2, 1.0)
-
-    def judge(self, scaled_norm: float, max_norm: float) -> tuple[float, float | None]:
-        """The gradient's true norm, and what to divide the gradient by: None if it is not finite."""
-        norm = scaled_norm / self.factor
-        if not math.isfinite(norm):
-            return norm, None
-        return norm, self.factor * (max(1.0, (norm + 1e-6) / max_norm) if max_norm else 1.0)
 
     def as_tensor(self) -> Tensor:
         return torch.tensor([self.updates, self.loss_scale, self.since_rescale], dtype=torch.float64)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ class Stage(nn.Module):
     def __init__(self, model: Any, config: EngineConfig, grid: Grid, dtype: torch.dtype) -> None:
         super().__init__()
         self.network = Network(model, config.head, config.temperature)
-        self._is_last, self._dtype = grid.is_last_stage, dtype
+        self.is_last, self._dtype = grid.is_last_stage, dtype
         self._received: list[Tensor] = []
         self._width = getattr(model.config.get_text_config(), "hidden_size", 0)
         if grid.layout.pipeline > 1:
@@ -67,12 +67,33 @@ class Stage(nn.Module):
         if received is not None:
             self._received.append(received[: inputs.tokens.numel()].unflatten(0, inputs.tokens.shape))
         try:
-            if self._is_last:
+            if self.is_last:
                 return work.finish(index, self.network(inputs, work.wants))
             hidden = self.network.hidden_states(inputs).flatten(0, 1)
             return torch.cat([hidden, hidden.new_zeros(work.most_tokens - len(hidden), self._width)])
         finally:
             self._received.clear()
+
+
+class InTurn(nn.Module):
+    """A stage as a library's schedule wants it, a function of one tensor. Each call takes the next micro-batch."""
+
+    def __init__(self, stage: Stage, grid: Grid) -> None:
+        super().__init__()
+        self.stage, self._is_first = stage, grid.is_first_stage
+
+    def start(self, work: Work, loss_factor: float = 1.0) -> Self:
+        self._work, self._indices = work, iter(range(len(work)))
+        self._factor = loss_factor if self.stage.is_last else None
+        return self
+
+    def forward(self, received: Tensor | None = None) -> Tensor:
+        result = self.stage(self._work, next(self._indices), None if self._is_first else received)
+        return result if self._factor is None else result * self._factor
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off, whatever the library asks for."""
+        return self
 
 
 class _StandIn(nn.Module):

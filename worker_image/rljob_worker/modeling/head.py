@@ -1,5 +1,6 @@
 """The output layer and the softmax in one step, a chunk of tokens at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,26 +10,55 @@ from rljob_worker.modeling.outputs import Outputs, Wants
 
 CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 
+# Stacks every rank's values, and lets gradients through to this rank's.
+Gather = Callable[[Tensor], Tensor]
+
 
 def language_outputs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, wants: Wants) -> Outputs:
     """`hidden` is [tokens, width] and `weight` [vocabulary, width]."""
+    return _over_vocabulary(hidden, weight, targets, temperature, wants)[0]
+
+
+def sharded_language_outputs(
+    hidden: Tensor, shard: Tensor, targets: Tensor, temperature: float, wants: Wants, rows: int, gather: Gather
+) -> Outputs:
+    """The same where each rank's `shard` is `rows` of the vocabulary, the last maybe fewer.
+
+    Each rank takes a softmax over its own rows. The whole distribution is a mixture of those.
+    """
+    own, log_total = _over_vocabulary(hidden, shard, (targets % rows).clamp(max=len(shard) - 1), temperature, wants)
+    log_shares = gather(log_total).log_softmax(0)
+    nothing = hidden.new_empty(0, dtype=torch.float32)
+    return Outputs(
+        logprobs=(gather(own.logprobs) + log_shares).gather(0, (targets // rows)[None])[0],
+        entropies=(log_shares.exp() * (gather(own.entropies) - log_shares)).sum(0) if wants.entropy else nothing,
+        min_logits=gather(own.min_logits).amin(0) if wants.logit_range else nothing,
+        max_logits=gather(own.max_logits).amax(0) if wants.logit_range else nothing,
+    )
+
+
+def _over_vocabulary(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, wants: Wants
+) -> tuple[Outputs, Tensor]:
+    """Also gives the logarithm of the softmax's denominator."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return Outputs(*_ChunkedHead.apply(hidden.to(dtype), weight.to(dtype), targets, temperature, wants))
+    log_total, *measures = _ChunkedHead.apply(hidden.to(dtype), weight.to(dtype), targets, temperature, wants)
+    return Outputs(*measures), log_total
 
 
 def outputs_from_logits(logits: Tensor, targets: Tensor, temperature: float, wants: Wants) -> Outputs:
     """The same from logits that a model computed itself."""
-    return Outputs(*_measure(logits.float(), targets, temperature, wants)[1:])
+    return Outputs(*_measure(logits.float(), targets, temperature, wants)[2:])
 
 
 def _measure(logits: Tensor, targets: Tensor, temperature: float, wants: Wants) -> tuple[Tensor, ...]:
-    """The whole distribution's log-probabilities, then the first four fields of Outputs."""
+    """The whole distribution's log-probabilities, its log-denominator, then the first four fields of Outputs."""
     distribution = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     logprobs = distribution.gather(-1, targets[:, None])[:, 0]
     entropies = -(distribution.exp() * distribution).sum(-1) if wants.entropy else logits.new_empty(0)
     smallest, largest = logits.detach().aminmax(dim=-1) if wants.logit_range else logits.new_empty(2, 0)
-    return distribution, logprobs, entropies, smallest, largest
+    return distribution, logits[:, 0] / temperature - distribution[:, 0], logprobs, entropies, smallest, largest
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -41,14 +71,14 @@ class _ChunkedHead(torch.autograd.Function):
         for states, tokens in zip(hidden.split(rows), targets.split(rows), strict=True):
             ctx.kept, *measures = _measure((states @ weight.T).float(), tokens, temperature, wants)
             chunks.append(measures)
-        logprobs, entropies, smallest, largest = map(torch.cat, zip(*chunks, strict=True))
+        log_total, logprobs, entropies, smallest, largest = map(torch.cat, zip(*chunks, strict=True))
         ctx.save_for_backward(hidden, weight, targets, entropies)
         ctx.rows, ctx.temperature = rows, temperature
         ctx.mark_non_differentiable(smallest, largest)
-        return logprobs, entropies, smallest, largest
+        return log_total, logprobs, entropies, smallest, largest
 
     @staticmethod
-    def backward(ctx: Any, d_logprobs: Tensor, d_entropies: Tensor, *unused: Tensor) -> Any:
+    def backward(ctx: Any, d_log_total: Tensor, d_logprobs: Tensor, d_entropies: Tensor, *unused: Tensor) -> Any:
         hidden, weight, targets, entropies = ctx.saved_tensors
         d_hidden, d_weight = torch.empty_like(hidden), None
         for start in reversed(range(0, max(len(hidden), 1), ctx.rows)):
@@ -57,7 +87,7 @@ class _ChunkedHead(torch.autograd.Function):
             if distribution is None:
                 distribution = (hidden[chunk] @ weight.T).float().div_(ctx.temperature).log_softmax(-1)
             pull = d_logprobs[chunk, None] / ctx.temperature
-            factor = -pull
+            factor = d_log_total[chunk, None] / ctx.temperature - pull
             if len(entropies):
                 factor = factor - d_entropies[chunk, None] / ctx.temperature * (distribution + entropies[chunk, None])
             d_logits = distribution.exp_().mul_(factor).scatter_add_(1, targets[chunk, None], pull).to(weight.dtype)

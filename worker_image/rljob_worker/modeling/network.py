@@ -42,8 +42,7 @@ class Network(nn.Module):
         if self.head == "language":
             weight = self.model.get_output_embeddings().weight
             return language_outputs(states, weight, inputs.targets, self.temperature, wants)
-        numbers = self.model.score(states).float()
-        return Outputs(values=numbers[:, 0]) if self.head == "value" else Outputs(scores=numbers)
+        return Outputs.of_head(self.head, self.model.score(states))
 
 
 def _arguments(inputs: Pack) -> dict[str, Any]:

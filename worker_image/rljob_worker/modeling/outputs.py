@@ -37,6 +37,11 @@ class Outputs:
     values: Tensor = field(default_factory=_nothing)
     scores: Tensor = field(default_factory=_nothing)
 
+    @classmethod
+    def of_head(cls, head: Head, numbers: Tensor) -> "Outputs":
+        """From what a value or score head's linear layer gives."""
+        return cls(values=numbers[:, 0].float()) if head == "value" else cls(scores=numbers.float())
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Outputs":
         return Outputs(**{name: change(getattr(self, name)) for name in OUTPUT_NAMES})
 

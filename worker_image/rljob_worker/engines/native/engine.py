@@ -1,5 +1,6 @@
 """One engine for hf, fsdp and mock. They differ only in how data parallelism and AdamW are done."""
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -70,14 +71,15 @@ class TorchEngine(ParallelEngine):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _update(self, work: Work, learning_rate: float) -> tuple[float, bool]:
+    def _update(self, work: Work, learning_rate: float) -> float:
         self._run(work)
         gradients = self._optimizer.take_gradients()
         self._add_up(gradients)
-        norm, divisor = self._progress.judge(self._norm(gradients), self._spec.optimizer.max_grad_norm)
-        if divisor is not None:
+        norm = self._norm(gradients, lambda name: copies(self._tensors[name], self._grid)) / self._progress.factor
+        if math.isfinite(norm):
+            divisor = self._progress.factor * self._clipping(norm)
             self._optimizer.step(gradients, divisor, learning_rate, self._progress.updates)
-        return norm, divisor is not None
+        return norm
 
     def _add_up(self, gradients: dict[str, Tensor]) -> None:
         """The sums over ranks that neither FSDP nor DTensor has made."""
@@ -89,16 +91,6 @@ class TorchEngine(ParallelEngine):
                 self._grid.sum(gradient, "tensor")
             if name in self._tied_across_stages:
                 dist.all_reduce(gradient, group=ends)
-
-    def _norm(self, gradients: dict[str, Tensor]) -> float:
-        """Over all ranks, with every weight counted once."""
-        counts = [
-            copies(self._tensors[name], self._grid) * (1 + (name in self._tied_across_stages)) for name in gradients
-        ]
-        norms = (
-            torch.stack(torch._foreach_norm(list(gradients.values()))).double().cpu() if gradients else torch.empty(0)
-        )
-        return sum(self._grid.ranks.all_gather(float((norms.square() / torch.tensor(counts)).sum()))) ** 0.5
 
     def _tensor(self, name: str, kind: Kind = "weight") -> Tensor:
         return self._optimizer.tensors[kind].get(name, self._tensors[name])

@@ -1,0 +1,45 @@
+"""Megatron Core names CUDA in a few places. With those pointed at the CPU, all of its own code runs unchanged.
+
+This changes torch for the rest of the process, so call it only in a forked one.
+"""
+
+import inspect
+from functools import cache, wraps
+
+import torch
+
+_FACTORIES = ("tensor", "zeros", "ones", "empty", "full")
+
+
+@cache
+def let_megatron_run_on_cpu():
+    from megatron.core.tensor_parallel import random
+
+    torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    torch._dynamo.config.disable = True
+    torch.cuda.current_device = lambda: "cpu"
+    torch.cuda.synchronize = lambda device=None: None
+    torch.cuda.FloatTensor = torch.FloatTensor
+    torch.Tensor.type = _as_megatron_expects(torch.Tensor.type)
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+
+
+def _on_cpu(factory):
+    @wraps(factory)
+    def make(*args, **kwargs):
+        return factory(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+
+    return make
+
+
+def _as_megatron_expects(type_method):
+    """Its optimizers tell float32 from bfloat16 by names such as torch.cuda.FloatTensor."""
+
+    def named(tensor, *args, **kwargs):
+        result = type_method(tensor, *args, **kwargs)
+        asked_by_megatron = inspect.currentframe().f_back.f_globals["__name__"].startswith("megatron.")
+        return result.replace("torch.", "torch.cuda.") if asked_by_megatron and isinstance(result, str) else result
+
+    return named

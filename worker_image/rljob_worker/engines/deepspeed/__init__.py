@@ -1,0 +1,1 @@
+"""The deepspeed backend. Imported only when a model asks for it."""

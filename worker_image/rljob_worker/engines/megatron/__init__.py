@@ -1,0 +1,1 @@
+"""The megatron backend. Imported only when a model asks for it."""
