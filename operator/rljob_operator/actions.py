@@ -1,10 +1,11 @@
 """Makes a job's pods, and what queues them, match a decision."""
 
-import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from rljob_api.lifecycle import Decision, WorkerId
-from rljob_api.status import JobStatus, Phase, Pinned
+from rljob_api.status import Phase, Pinned
 from rljob_operator.api import PODS, Api
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
@@ -12,7 +13,7 @@ from rljob_operator.job import Blocked, Job
 from rljob_operator.objects.pods import worker_pod
 from rljob_operator.objects.queues import GANG_KINDS, pod_group
 from rljob_operator.pod import Pod
-from rljob_operator.prepare import create
+from rljob_operator.requests import create, together
 
 # Requests at once for one job. It also bounds how many are wasted when a quota refuses them all.
 _BATCH = 16
@@ -22,26 +23,32 @@ _BATCH = 16
 class Changes:
     start: list[WorkerId]
     stop: list[Pod]
+    kill: list[Pod]
     force: list[Pod]
     end_sidecars: list[Pod]
+    release: set[int]  # attempts whose place in a queue is given up
 
     @classmethod
-    def between(cls, pods: list[Pod], decision: Decision) -> "Changes":
+    def between(cls, pods: list[Pod], decision: Decision, released: set[int]) -> "Changes":
         existing = {pod.worker.id: pod for pod in pods}
         unwanted = [pod for worker, pod in existing.items() if worker not in decision.workers]
+        unwanted = [pod for pod in unwanted if pod.worker.kill_at is None]
         return cls(
             start=sorted(decision.workers - existing.keys(), key=lambda worker: (worker.role != "trainer", worker)),
-            stop=[pod for pod in unwanted if pod.worker.kill_at is None],
+            stop=[pod for pod in unwanted if pod.worker.id not in decision.frozen],
+            kill=[pod for pod in unwanted if pod.worker.id in decision.frozen],
             force=[pod for worker, pod in existing.items() if worker in decision.abandoned and not pod.forced],
             end_sidecars=[pod for worker, pod in existing.items() if worker in decision.workers and pod.lingering],
+            release=_finished_gangs(pods, decision) - released,
         )
 
     def __bool__(self) -> bool:
-        return bool(self.start or self.stop or self.force or self.end_sidecars)
+        return any(vars(self).values())
 
 
-def finished_gangs(status: JobStatus, pods: list[Pod], decision: Decision) -> set[int]:
-    """The attempts whose place in a queue can be given up: over, and with no trainer still running."""
+def _finished_gangs(pods: list[Pod], decision: Decision) -> set[int]:
+    """The attempts that are over and have no trainer still running."""
+    status = decision.status
     scheduler = status.pinned.scheduler if status.pinned else "none"
     if scheduler not in GANG_KINDS:
         return set()
@@ -60,25 +67,23 @@ class Actor:
         self._api, self._cache, self._config = api, cache, config
 
     async def remove(self, job: Job, changes: Changes) -> None:
-        steps = [
+        steps: list[tuple[Callable[[Job, Pod], Awaitable[None]], Pod]] = [
             *((self._stop, pod) for pod in changes.stop),
-            *((self._force, pod) for pod in changes.force),
+            *((partial(self._stop, gracePeriodSeconds=1), pod) for pod in changes.kill),
+            *((partial(self._stop, gracePeriodSeconds=0), pod) for pod in changes.force),
             *((self._end_sidecars, pod) for pod in changes.end_sidecars),
         ]
         for start in range(0, len(steps), _BATCH):
-            await asyncio.gather(*(step(job, pod) for step, pod in steps[start : start + _BATCH]))
+            await together(step(job, pod) for step, pod in steps[start : start + _BATCH])
 
     async def start(self, job: Job, pinned: Pinned, workers: list[WorkerId]) -> None:
         """All are made together and wait for each other inside. Raises Blocked."""
-        if workers[0].role == "trainer" and pinned.scheduler in GANG_KINDS:
+        if workers and workers[0].role == "trainer" and pinned.scheduler in GANG_KINDS:
             trainer = worker_pod(job, pinned, workers[0], self._config)
             if group := pod_group(job, pinned.scheduler, workers[0].attempt, trainer, self._config.scheduling):
                 await create(self._api, group)
         for start in range(0, len(workers), _BATCH):
-            batch = (self._start(job, pinned, worker) for worker in workers[start : start + _BATCH])
-            for result in await asyncio.gather(*batch, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
+            await together(self._start(job, pinned, worker) for worker in workers[start : start + _BATCH])
 
     async def release(self, namespace: str, scheduler: str, gang: str) -> None:
         await self._api.delete(GANG_KINDS[scheduler], namespace, gang)
@@ -95,9 +100,6 @@ class Actor:
     async def _stop(self, job: Job, pod: Pod, **options: int) -> None:
         if body := await self._api.delete(PODS, job.names.namespace, pod.name, pod.uid, **options):
             self._cache.put_pod(job.key, body)
-
-    async def _force(self, job: Job, pod: Pod) -> None:
-        await self._stop(job, pod, gracePeriodSeconds=0)
 
     async def _end_sidecars(self, job: Job, pod: Pod) -> None:
         """Past this deadline the kubelet stops all containers, but keeps the pod and its logs."""

@@ -1,10 +1,10 @@
 """What must hold and exist before an attempt starts. Each step can be done again, so a crash here is harmless."""
 
-import asyncio
+import contextlib
 
 from rljob_api.lifecycle import WorkerId
 from rljob_api.status import JobStatus, Phase, Pinned
-from rljob_operator.api import CLAIMS, CONFIG_MAPS, JOBS, Api, ApiError, Object
+from rljob_operator.api import CLAIMS, CONFIG_MAPS, JOBS, Api, Object
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
 from rljob_operator.job import Blocked, Job
@@ -13,26 +13,8 @@ from rljob_operator.objects.pods import choose_image, worker_pod
 from rljob_operator.objects.queues import choose_scheduler
 from rljob_operator.objects.shared import pinned_files, shared_objects
 from rljob_operator.objects.storage import claim_of, inputs_of, new_claim, output_uri
+from rljob_operator.requests import create, together
 from rljob_operator.tokens import read_token
-
-
-async def create(api: Api, body: Object) -> Object | None:
-    """Like Api.create, but a refusal is told in the words of a job's status."""
-    try:
-        return await api.create(body)
-    except ApiError as error:
-        message = f"{body['kind']} {body['metadata']['name']} was refused: {error}"
-        if error.code in (400, 413, 422):
-            raise Blocked(f"Invalid{body['kind']}", message, fatal=True) from None
-        if error.code in (403, 404):
-            raise Blocked("QuotaExceeded" if "quota" in str(error) else f"{body['kind']}Refused", message) from None
-        raise
-
-
-async def create_all(api: Api, bodies: list[Object]) -> None:
-    for result in await asyncio.gather(*(create(api, body) for body in bodies), return_exceptions=True):
-        if isinstance(result, BaseException):
-            raise result
 
 
 class Preparer:
@@ -42,13 +24,16 @@ class Preparer:
     async def prepare(self, job: Job) -> Pinned:
         """Raises Blocked. Nothing is made until all checks have passed."""
         objects = shared_objects(job, self._config, read_token(self._key, job.uid))
-        pinned = job.status.pinned
-        if pinned is None:
-            claim = new_claim(job, self._config.worker.storage)
-            await self._check_own_claim(job, claim)
-            pinned = await self._pin(job)
-            objects += [*await self._copy_files(job), *filter(None, [claim])]
-        await create_all(self._api, objects)
+        if job.status.pinned:
+            # This only puts back what someone has deleted. A full quota refuses even what is there already.
+            with contextlib.suppress(Blocked):
+                await together(create(self._api, body) for body in objects)
+            return job.status.pinned
+        claim = new_claim(job, self._config.worker.storage)
+        await self._check_own_claim(job, claim)
+        pinned = await self._pin(job)
+        objects += [*await self._copy_files(job), *filter(None, [claim])]
+        await together(create(self._api, body) for body in objects)
         return pinned
 
     async def _pin(self, job: Job) -> Pinned:

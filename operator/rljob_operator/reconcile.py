@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 
 from rljob_api.lifecycle import Cause, Decision, Obstacle, Worker, WorkerId, decide, refuse
 from rljob_api.protocol import Report
-from rljob_api.status import JobStatus
-from rljob_operator.actions import Actor, Changes, finished_gangs
+from rljob_api.status import JobStatus, Phase
+from rljob_operator.actions import Actor, Changes
 from rljob_operator.api import JOBS, PODS, Api
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
@@ -48,6 +48,24 @@ class Memory:
         self.obstacle, self.retry_at, self.delay = None, 0.0, 0.0
 
 
+@dataclass(frozen=True)
+class Look:
+    """A decision, with the very job and pods that it was made on."""
+
+    job: Job
+    pods: list[Pod]
+    memory: Memory
+    decision: Decision
+    changes: Changes
+    waits: bool  # for the time to try again what an obstacle stopped
+
+    @property
+    def matters(self) -> bool:
+        old, new = self.job.status, self.decision.status
+        counted = ("attempt", "attempt_start_time", "finished", "servers")
+        return bool(self.changes) or self.decision.expired or any(getattr(old, f) != getattr(new, f) for f in counted)
+
+
 class Reconciler:
     def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, clock: Callable[[], float] = time.time):
         self._api, self._cache, self._config, self._clock = api, cache, config, clock
@@ -56,22 +74,19 @@ class Reconciler:
 
     async def reconcile(self, key: Key) -> float | None:
         """Returns when the job needs the next look, if nothing happens before."""
-        job = self._cache.jobs.get(key)
-        if job is None or job.deleting:
-            return await self._forget(key)
-        decision = await self._decide(job)
+        look = await self._look(key)
         # Before its first start a job has no pods, and the status write fails if the job itself is stale.
-        if (job.status.pinned or decision.expired) and self._matters(job, decision):
+        if look and look.matters and (look.job.status.pinned or look.decision.expired):
             await self.refresh(key)
-            job = self._cache.jobs.get(key)
-            if job is None or job.deleting:
-                return await self._forget(key)
-            decision = await self._decide(job)
-        pods = self._cache.pods_of(job)
+            look = await self._look(key)
+        if look is None:
+            await self._forget(key)
+            return None
+        job, decision = look.job, look.decision
         if decision.status != job.status:
             await self._store(job, decision.status)
         try:
-            wake_at = await self._act(job, pods, decision)
+            wake_at = await self._act(look)
         finally:
             await announce(self._api, job, decision.status, self._clock())
         return min(filter(None, (decision.wake_at, wake_at)), default=None)
@@ -88,13 +103,22 @@ class Reconciler:
         for uid in known:
             self._cache.remove(key, uid)
 
-    def memory(self, job: Job) -> Memory:
-        if job.key not in self.memories or self.memories[job.key].uid != job.uid:
-            self.memories[job.key] = Memory(job.uid)
-        return self.memories[job.key]
+    async def _look(self, key: Key) -> Look | None:
+        job = self._cache.jobs.get(key)
+        if job is None or job.deleting:
+            return None
+        if key not in self.memories or self.memories[key].uid != job.uid:
+            self.memories[key] = Memory(job.uid)
+        memory, pods, now = self.memories[key], self._cache.pods_of(job), self._clock()
+        decision = await self._decide(job, pods, memory)
+        changes = Changes.between(pods, decision, memory.released)
+        # What was refused is not asked for again at every look.
+        status = decision.status
+        unprepared = status.phase is Phase.PENDING and status.attempt_start_time is None
+        waits = bool(changes.start or unprepared) and now < memory.retry_at
+        return Look(job, pods, memory, decision, replace(changes, start=[]) if waits else changes, waits)
 
-    async def _decide(self, job: Job) -> Decision:
-        memory, pods = self.memory(job), self._cache.pods_of(job)
+    async def _decide(self, job: Job, pods: list[Pod], memory: Memory) -> Decision:
         status = job.status.model_copy(update={"observed_generation": job.definition.generation})
         workers = [self._worker(pod, memory) for pod in pods]
         if isinstance(cause := job.definition.parsed, Cause):
@@ -127,17 +151,6 @@ class Reconciler:
         waiting = memory.explanation if pod.worker.waiting is CREATING else None
         return replace(pod.worker, report=memory.reports.get(pod.worker.id), waiting=waiting or pod.worker.waiting)
 
-    def _matters(self, job: Job, decision: Decision) -> bool:
-        old, new, pods = job.status, decision.status, self._cache.pods_of(job)
-        counted = ("attempt", "attempt_start_time", "finished", "servers")
-        changes = self._due(job, Changes.between(pods, decision))
-        gangs = finished_gangs(new, pods, decision) - self.memory(job).released
-        return bool(changes or gangs or decision.expired or any(getattr(old, f) != getattr(new, f) for f in counted))
-
-    def _due(self, job: Job, changes: Changes) -> Changes:
-        """Pods that were refused are not asked for again at every look."""
-        return changes if self._clock() >= self.memory(job).retry_at else replace(changes, start=[])
-
     async def _store(self, job: Job, status: JobStatus) -> None:
         """Fails with a conflict if the job has changed since it was read."""
         names = job.names
@@ -146,27 +159,26 @@ class Reconciler:
         path = JOBS.path(names.namespace, f"{names.name}/status")
         self._cache.put_job(await self._api.request("PUT", path, body | {"status": status.as_json()}))
 
-    async def _act(self, job: Job, pods: list[Pod], decision: Decision) -> float | None:
-        memory, status, needed = self.memory(job), decision.status, Changes.between(pods, decision)
-        changes, before = self._due(job, needed), memory.obstacle
+    async def _act(self, look: Look) -> float | None:
+        job, memory, changes, status = look.job, look.memory, look.changes, look.decision.status
+        before = memory.obstacle
         await self._actor.remove(job, changes)
-        if status.pinned:
-            for attempt in finished_gangs(status, pods, decision) - memory.released:
-                await self._actor.release(job.names.namespace, status.pinned.scheduler, job.names.gang(attempt))
-                memory.released.add(attempt)
-        if decision.expired:
+        if look.decision.expired:
             await self._api.delete(JOBS, *job.key, job.uid)
         try:
-            if changes.start and status.pinned:
+            if status.pinned:
+                for attempt in changes.release:
+                    await self._actor.release(job.names.namespace, status.pinned.scheduler, job.names.gang(attempt))
+                    memory.released.add(attempt)
                 await self._actor.start(job, status.pinned, changes.start)
-                memory.unblock()
-            elif not needed.start and (status.attempt_start_time or status.finished or status.start_time is None):
+            if not look.waits:
                 memory.unblock()
         except Blocked as blocked:
             memory.block(blocked.obstacle, self._clock())
         if memory.obstacle != before:
             return self._clock()
-        return memory.retry_at if memory.retry_at > self._clock() else await self._explain(job, pods, memory)
+        explain_at = await self._explain(job, look.pods, memory)
+        return min(filter(None, (memory.retry_at, explain_at)), default=None)
 
     async def _explain(self, job: Job, pods: list[Pod], memory: Memory) -> float | None:
         """Why a volume cannot be mounted is told only in the pod's events."""

@@ -47,8 +47,8 @@ class Release:
 class Operator:
     """One replica."""
 
-    def __init__(self, release):
-        self.release = release
+    def __init__(self, release, show_log=True):
+        self.release, self._show_log = release, show_log
         (self.port,) = free_ports(1)
         self._config, self._log = (release.folder / f"operator-{self.port}.{end}" for end in ("yaml", "log"))
         self._config.write_text(yaml.safe_dump(release.config | {"port": self.port}))
@@ -59,7 +59,8 @@ class Operator:
 
     def __exit__(self, *error):
         self.kill()
-        print(self.log)
+        if self._show_log:
+            print(self.log)
 
     def start(self):
         command = [sys.executable, "-m", "rljob_operator", "--config", self._config, "--host", "127.0.0.1"]
@@ -78,7 +79,7 @@ class Operator:
 
     @property
     def leads(self):
-        return "rljob_leader 1" in (self.get("/metrics") or "")
+        return "\nrljob_leader 1" in (self.get("/metrics") or "")
 
     def get(self, route):
         """The reply's text, or None if there is no good one."""
@@ -92,7 +93,7 @@ class Operator:
 
 
 @contextmanager
-def running_operator(api_server, folder, values):
+def running_operator(api_server, folder, values, **options):
     """On a shared API server, confine it with `namespaces` in the values."""
-    with Operator(Release(api_server, folder, values)) as operator:
+    with Operator(Release(api_server, folder, values), **options) as operator:
         yield operator

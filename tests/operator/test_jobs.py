@@ -180,7 +180,7 @@ def test_deleting_a_job_leaves_only_its_storage(team):
     name = team.submit("", {"generateName": "gone-"}, files=["notes"], **DECOUPLED)["metadata"]["name"]
     team.until_pods(name, "trainer-0-0", "generation-0-0", "generation-0-1")
     kinds = (PODS, SERVICES, SECRETS, CONFIG_MAPS, POLICIES)
-    assert [len(team.objects(kind, name)) for kind in kinds] == [3, 2, 1, 1, 1]
+    assert [len(team.objects(kind, name)) for kind in kinds] == [3, 1, 1, 1, 1]
     assert "finalizers" not in team.request("GET", JOBS, name)["metadata"]
     team.request("DELETE", JOBS, name)
     wait_for(lambda: not any(team.objects(kind, name) for kind in kinds), "the garbage collector", interval=1)

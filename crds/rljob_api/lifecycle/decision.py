@@ -27,6 +27,7 @@ class Decision:
 
     status: JobStatus
     workers: frozenset[WorkerId]  # includes ended ones that are kept for their logs
+    frozen: frozenset[WorkerId]  # cannot use a grace period: stop them without one
     abandoned: frozenset[WorkerId]  # did not stop when told to: remove them by force
     wake_at: float | None  # decide again at this time, even if nothing has changed
     expired: bool  # ttlSecondsAfterFinished is over: delete the job
@@ -44,14 +45,12 @@ def decide(
 ) -> Decision:
     """`retry_seconds` is the delay after a first failure. It doubles with each further one, up to 64 times."""
     turn = Turn(spec, status.model_copy(deep=True), workers, now, retry_seconds)
-    status = turn.status
-    if not status.finished:
+    if not turn.status.finished:
         note_progress(turn, plan)
-        if status.attempt_start_time is not None:
-            judge_attempt(turn, plan)
-    if status.finished:
-        pass
-    elif obstacle and obstacle.fatal:
+        judge_attempt(turn, plan)
+    if turn.status.finished:
+        return _conclude(turn)
+    if obstacle and obstacle.fatal:
         turn.enter(Phase.FAILED, obstacle.cause)
     elif spec.suspend:
         _suspend(turn)
@@ -68,7 +67,8 @@ def refuse(ttl: int | None, status: JobStatus, workers: Sequence[Worker], now: f
     turn = Turn(PodSettings.model_construct(ttl_seconds_after_finished=ttl), status.model_copy(deep=True), workers, now)
     if not status.finished:
         # A job under way was accepted by an earlier release. That is no reason to throw its work away.
-        turn.enter(status.phase if status.attempt_start_time else Phase.FAILED, cause)
+        under_way = status.attempt_start_time is not None or status.attempt > 0
+        turn.enter(status.phase if under_way else Phase.FAILED, cause)
         turn.wanted = {worker.id for worker in workers}
     return _conclude(turn)
 
@@ -114,7 +114,7 @@ def _conclude(turn: Turn) -> Decision:
     wanted = turn.wanted | {worker.id for worker in turn.workers if _is_kept(status, worker)}
     abandoned = {worker.id for worker in turn.workers if turn.reached(worker.given_up_at)}
     expired = status.completion_time is not None and ttl is not None and turn.reached(status.completion_time + ttl)
-    return Decision(status, frozenset(wanted), frozenset(abandoned), turn.wake_at, expired)
+    return Decision(status, frozenset(wanted), frozenset(turn.frozen), frozenset(abandoned), turn.wake_at, expired)
 
 
 def _is_kept(status: JobStatus, worker: Worker) -> bool:

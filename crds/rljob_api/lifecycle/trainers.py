@@ -37,6 +37,8 @@ def note_progress(turn: Turn, plan: Plan) -> None:
 
 def judge_attempt(turn: Turn, plan: Plan) -> None:
     """Ends the attempt, and perhaps the job, if one of its trainers has ended."""
+    if turn.status.attempt_start_time is None:
+        return
     trainers = _current(turn)
     troubles = _troubles(turn, plan, trainers)
     succeeded = 0 in trainers and trainers[0].done

@@ -21,6 +21,7 @@ class Turn:
     now: float
     retry_seconds: float = 0
     wanted: set[WorkerId] = field(default_factory=set)
+    frozen: set[WorkerId] = field(default_factory=set)
     wake_at: float | None = None
 
     def reached(self, deadline: float | None) -> bool:
@@ -45,6 +46,7 @@ class Turn:
         if worker.kill_at is not None:
             return Outcome(ending=Ending.PREEMPTED, reason="Preempted", message="was told to stop.", time=self.now)
         if worker.silent_since is not None and self.reached(worker.silent_since + self.spec.unresponsive_seconds):
+            self.frozen.add(worker.id)
             message = f"has not answered for {self.spec.unresponsive_seconds} s. It is frozen, or its node is gone."
             return Outcome(ending=Ending.RETRY, reason="Unresponsive", message=message, time=worker.silent_since)
         return None

@@ -17,8 +17,10 @@ READ_TOKEN_KEY = "read-token"
 
 def shared_objects(job: Job, config: Config, read_token: str) -> list[Object]:
     names = job.names
-    # Trainers look each other up before they are ready.
-    objects = [_secret(job, read_token), _service(names, names.stem, "trainer", publish_unready=True)]
+    objects = [_secret(job, read_token)]
+    if job.plan.trainer_pods > 1:
+        # Trainers look each other up before they are ready.
+        objects.append(_service(names, names.stem, "trainer", publish_unready=True))
     if job.plan.generation and job.plan.generation.decoupled:
         objects.append(_service(names, names.servers, "generation", publish_unready=False))
     if config.network_policy.enabled:
