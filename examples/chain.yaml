@@ -45,9 +45,6 @@ spec:
     actor:
       fromJob: chain-sft
       optimizer: {learningRate: 2.0e-5}
-    critic:
-      fromJob: chain-reward
-      optimizer: {learningRate: 1.0e-5}
   rewards:
     - {type: model, name: kindness, fromJob: chain-reward}
   data:

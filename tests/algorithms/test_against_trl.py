@@ -1,8 +1,9 @@
 """SFT's and DPO's first step, from rows of text, against TRL's trainers on the same rows."""
 
-import datasets
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
-import trl
 
 from tests.support.jobs import run_job, write_rows
 from tests.support.tiny import plain_model, tiny_tokenizer
@@ -14,11 +15,20 @@ PAIRS = [
 ]
 
 
-def first_steps(folder, rows, spec, trainer, config, **models):
-    """Our metrics and TRL's."""
+def first_steps(folder, rows, spec, algorithm, **models):
+    """Our metrics and TRL's, whose trainer changes its process and so gets one of its own."""
     data = {"train": [{"path": write_rows(folder / "rows.jsonl", rows)}]}
     ours = run_job(spec | {"data": data, "steps": 1, "batchSize": len(rows), "maxTokensPerMicroBatch": 20}, folder)
-    settings = config(
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return ours.metrics[0], pool.submit(first_step_of_trl, folder, rows, algorithm, models).result()
+
+
+def first_step_of_trl(folder, rows, algorithm, folders):
+    import datasets
+    import trl
+
+    trainer, models = getattr(trl, f"{algorithm}Trainer"), {name: plain_model(path) for name, path in folders.items()}
+    settings = getattr(trl, f"{algorithm}Config")(
         output_dir=folder / "trl",
         per_device_train_batch_size=len(rows),
         max_steps=1,
@@ -31,7 +41,7 @@ def first_steps(folder, rows, spec, trainer, config, **models):
     dataset = datasets.Dataset.from_list(rows)
     theirs = trainer(**models, args=settings, train_dataset=dataset, processing_class=tiny_tokenizer(chat=False))
     theirs.train()
-    return ours.metrics[0], theirs.state.log_history[0]
+    return theirs.state.log_history[0]
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +52,13 @@ def no_telemetry(monkeypatch):
 def test_sft(tmp_path, actor):
     rows = [{"prompt": pair["prompt"], "completion": pair["chosen"]} for pair in PAIRS]
     spec = {"algorithm": {"name": "sft"}, "models": {"actor": {"path": actor}}}
-    ours, theirs = first_steps(tmp_path, rows, spec, trl.SFTTrainer, trl.SFTConfig, model=plain_model(actor))
+    ours, theirs = first_steps(tmp_path, rows, spec, "SFT", model=actor)
     assert (ours["loss"], ours["grad_norm"]) == pytest.approx((theirs["loss"], theirs["grad_norm"]), rel=1e-4)
 
 
 def test_dpo(tmp_path, actor, other_model):
     spec = {"algorithm": {"name": "dpo"}, "models": {"actor": {"path": actor}, "reference": {"path": other_model}}}
-    models = {"model": plain_model(actor), "ref_model": plain_model(other_model)}
-    ours, theirs = first_steps(tmp_path, PAIRS, spec, trl.DPOTrainer, trl.DPOConfig, **models)
+    ours, theirs = first_steps(tmp_path, PAIRS, spec, "DPO", model=actor, ref_model=other_model)
     assert (ours["loss"], ours["grad_norm"], ours["margin"]) == pytest.approx(
         (theirs["loss"], theirs["grad_norm"], theirs["rewards/margins"]), rel=1e-4
     )

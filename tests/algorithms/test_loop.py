@@ -171,6 +171,29 @@ def test_resampling_fills_the_batch_with_groups_whose_rewards_differ(tmp_path, a
     assert result.metrics[0]["equal_rewards_share"] == 0.5
 
 
+def test_a_rehearsal_is_short_and_makes_its_updates_without_any_reward(tmp_path, actor):
+    code = "def low(completions, **columns): return [0] * len(completions)"
+    algorithm = {"name": "grpo", "maskTruncated": True, "resampleRounds": 2}
+    spec = toy_spec(tmp_path, actor, algorithm, code, steps=100, rehearsal=True)
+    spec["data"]["eval"] = spec["data"]["train"]
+    first, *steps = run_job(spec, tmp_path).metrics
+    assert first["eval/completion_tokens"] <= 4 * 3
+    assert [(line["reward"], line["updates"]) for line in steps] == [(0, 1)] * 3
+
+
+@pytest.mark.slow
+def test_generation_that_runs_ahead_shows_in_the_metrics_and_still_teaches(tmp_path, actor):
+    algorithm = {"name": "grpo", "maxStaleness": 2}
+    spec = toy_spec(tmp_path, actor, algorithm, steps=25, allocation="hf.d1m1p1+d1m1p1")
+    _, *steps = run_job(spec, tmp_path).metrics
+    assert max(line["staleness"] for line in steps) in (1, 2)
+    for line in steps:
+        assert 0 <= line["time/waiting_share"] <= 1
+        assert line["staleness"] or line.get("logprob_mismatch_max", 0) < 1e-4
+    assert any(line.get("logprob_mismatch", 0) > 0.01 and line["importance_weight"] != 1 for line in steps)
+    assert sum(line["reward"] for line in steps[-5:]) / 5 > 0.8
+
+
 OVERFLOWING = """
 from rljob_worker.algorithms.sft import Sft
 

@@ -67,3 +67,19 @@ def test_statistics_have_scopes_and_true_denominators_and_are_equal_on_all_ranks
 def test_settings_that_cannot_work_are_refused(algorithm, message):
     with pytest.raises(ManifestError, match=message):
         step_spec("model", algorithm)
+
+
+HELD_OUT = {"train": [{"path": "a.jsonl"}], "eval": [{"path": "b.jsonl"}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("eval", {"rewards": [{"type": "math"}], "replay": {"keepSteps": 1}}, "replay: eval has no training steps"),
+        ("grpo", {"evaluation": {"temperature": 0}}, "evaluation.temperature: there is nothing to evaluate"),
+        ("sft", {"data": HELD_OUT, "evaluation": {"postProcess": "a:b"}}, "evaluation.postProcess: sft is evaluated"),
+    ],
+)
+def test_fields_that_would_do_nothing_are_refused(name, fields, message):
+    with pytest.raises(ManifestError, match=message):
+        step_spec("model", {"name": name}, **fields)

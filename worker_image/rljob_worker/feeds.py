@@ -52,6 +52,12 @@ def _joined(prompt: list[int], completion: list[int]) -> Tokens:
     return Tokens(prompt + completion, [False] * len(prompt) + [True] * len(completion))
 
 
+def _rehearsed(batch: Batch) -> Batch:
+    """A random model earns no reward and never stops, so a rehearsal would skip the updates that it is meant to try."""
+    rewards = batch.per_sequence["reward"] + torch.arange(len(batch)) % 2
+    return batch.with_per_sequence(reward=rewards, truncated=torch.zeros(len(batch), dtype=torch.bool))
+
+
 class DataFeed:
     """The step alone decides the rows, so it has no state."""
 
@@ -81,10 +87,11 @@ class SampleFeed:
         self._before_step: dict[str, Any] | None = None
 
     def take(self, step: int) -> tuple[Batch, SampleLines]:
+        spec = self._context.spec
         self._context.reporter.progress("generating")
         self._before_step = self._rollouts.state()
         sampled = groups = self._draw(step)
-        if self._context.spec.algorithm.resample_rounds:
+        if spec.algorithm.resample_rounds and not spec.rehearsal:
             sampled, groups = self._resample(step, sampled)
         self._before_step = None
         self._record(step, sampled)
@@ -94,7 +101,8 @@ class SampleFeed:
             self._context.stats.set({"replay/chosen_groups": len(groups)})
         rewards = [reward for group in groups for reward in self._scoring.rewards(group)]
         lines = chain.from_iterable(self._scoring.lines(step, group) for group in sampled)
-        return batch_of_samples(groups, rewards, step), list(islice(lines, self._context.spec.logging.samples_per_step))
+        batch = batch_of_samples(groups, rewards, step)
+        return _rehearsed(batch) if spec.rehearsal else batch, list(islice(lines, spec.logging.samples_per_step))
 
     def publish(self, step: int) -> None:
         self._context.reporter.progress("publishing weights")

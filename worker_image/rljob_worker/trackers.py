@@ -33,7 +33,10 @@ class Trackers:
                 self._context.reporter.warn(f"{name} gets no metrics from step {step} on: {error}")
 
     def close(self) -> None:
-        self._stack.close()
+        try:
+            self._stack.close()
+        except Exception as error:
+            self._context.reporter.warn(f"A tracker may lack the last metrics: {error}")
 
     def _open_tensorboard(self) -> _Log:
         module = _import("torch.utils.tensorboard", "tensorboard")

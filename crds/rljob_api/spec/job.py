@@ -69,8 +69,6 @@ class RLJobSpec(PodSettings):
             raise FieldError("epochs", "steps is set too. Keep one of them.")
         if not self.data.train and (self.algorithm.trains or not self.data.eval):
             raise FieldError("data.train", "is required. Name at least one source, such as [{path: train.jsonl}].")
-        if self.evaluation.every_steps and not self.data.eval:
-            raise FieldError("evaluation.everySteps", "there is nothing to evaluate. Add a source to data.eval.")
         return self
 
     @model_validator(mode="after")
@@ -87,6 +85,19 @@ class RLJobSpec(PodSettings):
             raise FieldError("models.reference", "nothing uses it. Remove it, or set algorithm.klCoefficient.")
         if self.models.critic and not {"critic_inf", "critic_train"} & set(calls):
             raise FieldError("models.critic", f"{algorithm.name} has no critic. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_what_goes_on_around_the_loop(self) -> Self:
+        name, evaluation = self.algorithm.name, self.evaluation.as_written()
+        for field in ("hooks", "replay"):
+            if not self.algorithm.trains and self.as_written().get(field):
+                raise FieldError(field, f"{name} has no training steps. Remove it.")
+        for field in evaluation:
+            if self.algorithm.trains and not self.data.eval:
+                raise FieldError(f"evaluation.{field}", "there is nothing to evaluate. Add a source to data.eval.")
+            if field != "everySteps" and not self.algorithm.generates:
+                raise FieldError(f"evaluation.{field}", f"{name} is evaluated by its loss, without samples. Remove it.")
         return self
 
     @model_validator(mode="after")
