@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rljob.sizing import GIB, Sizing
 from rljob.terminal import table
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJob
@@ -9,7 +10,7 @@ from rljob_api.spec import RLJob
 _PODS_LISTED = 8
 
 
-def plan_as_json(job: RLJob, plan: Plan, warnings: list[str]) -> dict[str, Any]:
+def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str]) -> dict[str, Any]:
     return {
         "name": job.name,
         "algorithm": job.spec.algorithm.name,
@@ -32,17 +33,19 @@ def plan_as_json(job: RLJob, plan: Plan, warnings: list[str]) -> dict[str, Any]:
             }
             for replica in plan.replicas
         ],
+        "memoryBytes": sizing.memory if sizing else None,
+        "stagingBytes": sizing.staging if sizing else None,
         "warnings": warnings,
     }
 
 
-def plan_as_text(job: RLJob, plan: Plan, warnings: list[str]) -> str:
+def plan_as_text(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str]) -> str:
     total = plan.trainer_devices + plan.generation_devices
     rehearsal = ", as a rehearsal on tiny random models" if job.spec.rehearsal else ""
     lines = [f"{job.name}: {job.spec.algorithm.name} on {_count(total, 'device')}{rehearsal}", ""]
     lines += [*table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
     lines += [*table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
-    return "\n".join(lines + [f"warning: {warning}" for warning in warnings]).rstrip()
+    return "\n".join(lines + _sizes(job, sizing) + [f"warning: {warning}" for warning in warnings]).rstrip()
 
 
 def _pods(plan: Plan) -> list[tuple[str, ...]]:
@@ -70,6 +73,15 @@ def _models(job: RLJob, plan: Plan) -> list[tuple[str, ...]]:
             ("generator", str(generation.layout), generation.backend, "actor_gen", f"{route} from actor {when}")
         )
     return rows
+
+
+def _sizes(job: RLJob, sizing: Sizing | None) -> list[str]:
+    if sizing is None:
+        return ["Memory: not estimated, since a model's config.json is not here. Name one with --model-config."]
+    device = "process" if job.spec.accelerator == "cpu" else "GPU"
+    needs = " and ".join(f"{size / GIB:.1f} GiB on each {role} {device}" for role, size in sizing.memory.items())
+    staging = [f"Disk for staging weights: {sizing.staging / GIB:.1f} GiB in each pod."] if sizing.staging else []
+    return [f"Memory: about {needs}.", *staging]
 
 
 def _weights(replica: Replica) -> str:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from rljob_api.allocation import Call
 from rljob_api.errors import UserError
+from rljob_api.memory import token_budget
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJobSpec
 from rljob_worker.batch import Batch
 from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
 from rljob_worker.engines.create import create_engine
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
-from rljob_worker.modeling.splitting import token_budget
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 from rljob_worker.sources import ModelSources
@@ -44,14 +44,12 @@ class Models:
         # Every name is looked up before any weights are, so that a misspelt one fails without a long download.
         for replica in plan.replicas:
             sources.fetch(replica.model, replica.field, weights=False)
-        temperature = spec.sampling.temperature or 1.0
+        temperature, tokens = spec.sampling.temperature or 1.0, token_budget(spec, ranks.device.type == "cuda")
         loaded: dict[str, LoadedModel] = {}
         for replica in plan.replicas:
             folder = sources.fetch(replica.model, replica.field, weights=not replica.model.random_weights)
             reporter.progress(f"loading the {replica.name} model")
-            config = EngineConfig(
-                replica, folder, _head(spec, replica), token_budget(spec, ranks.device), spec.seed, temperature
-            )
+            config = EngineConfig(replica, folder, _head(spec, replica), tokens, spec.seed, temperature)
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
             if replica.offloaded:
                 engine.offload()

@@ -1,6 +1,7 @@
 """`rljob plan`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,15 +13,22 @@ def plan(
     file: ManifestFile,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each job.")] = False,
     overrides: Overrides = None,
+    model_config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The config.json of models that are not on this machine.")
+    ] = None,
+    device_memory: Annotated[float, typer.Option(metavar="GIB", min=0, help="The memory of one device.")] = 80,
 ) -> None:
     """Check a manifest and show what it would take. Needs no cluster, network or torch."""
     from rljob.plan_view import plan_as_json, plan_as_text
     from rljob.preflight import inspect_files
+    from rljob.sizing import find_sizing
     from rljob_api.manifest import load_manifest
     from rljob_api.plan import make_plan
 
     manifest = load_manifest(file, overrides or ())
     for job in manifest.jobs:
         job_plan = make_plan(job.spec)
-        warnings = [*job_plan.warnings, *inspect_files(manifest, job)]
-        print(json.dumps(plan_as_json(job, job_plan, warnings)) if as_json else plan_as_text(job, job_plan, warnings))
+        sizing = find_sizing(manifest, job.spec, job_plan, model_config, device_memory)
+        warnings = [*job_plan.warnings, *inspect_files(manifest, job), *(sizing.warnings if sizing else ())]
+        found = job, job_plan, sizing, warnings
+        print(json.dumps(plan_as_json(*found)) if as_json else plan_as_text(*found))

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rljob_api.memory import CHUNK_LOGITS
 from rljob_worker.modeling.outputs import Outputs, Wants
-
-CHUNK_LOGITS = 1 << 26  # 256 MiB in float32
 
 # Stacks every rank's values, and lets gradients through to this rank's.
 Gather = Callable[[Tensor], Tensor]

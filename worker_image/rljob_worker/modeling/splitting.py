@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from rljob_api.spec import RLJobSpec
 from rljob_worker.batch import Batch
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs
 from rljob_worker.modeling.packing import common_prefix, model_inputs
@@ -21,11 +20,6 @@ class _Piece:
     members: list[int]
     tokens: int
     longest: int
-
-
-def token_budget(spec: RLJobSpec, device: torch.device) -> int:
-    """A CPU is already at full speed with a small micro-batch."""
-    return spec.max_tokens_per_micro_batch or (1024 if device.type == "cpu" else 16384)
 
 
 def split(batch: Batch, head: Head, ranks: int, max_tokens: int, packed: bool = True) -> list[list[MicroBatch]]:

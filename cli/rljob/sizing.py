@@ -1,0 +1,58 @@
+"""The part of `rljob plan` that needs the models' sizes: memory on each device, and disk for staging weights."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from rljob.model_files import find_config, read_config
+from rljob_api.dimensions import Dimensions
+from rljob_api.errors import ManifestError
+from rljob_api.manifest import Manifest
+from rljob_api.memory import estimate_memory, staging_bytes
+from rljob_api.plan import Plan
+from rljob_api.spec import RLJobSpec
+
+GIB = 1 << 30
+_FIXES = {
+    "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch.",
+    "generation": "Raise the servers' m.",
+}
+
+
+@dataclass(frozen=True)
+class Sizing:
+    memory: dict[str, int]  # for one device of each role
+    staging: int
+    warnings: list[str]
+
+
+def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Path | None, gib: float) -> Sizing | None:
+    """None unless every model's config is at hand. `config_file` stands in for those that are not."""
+    given = read_config(config_file) if config_file else None
+    if config_file and not Dimensions.read(given or {}):
+        raise ManifestError(f"--model-config: {config_file} is not a model's config.json with its sizes.")
+    sizes = {}
+    for replica in plan.replicas:
+        if not (found := Dimensions.read(find_config(manifest, replica.model) or given or {})):
+            return None
+        sizes[replica.name] = found
+    on_gpu = spec.accelerator != "cpu"
+    memory = estimate_memory(spec, plan, sizes, int(gib * GIB) if on_gpu else None)
+    warnings = [
+        f"spec.allocation: a {role} device needs about {size / GIB:.0f} GiB, but has {gib:g} (--device-memory). "
+        f"{_FIXES[role]}"
+        for role, size in memory.items()
+        if size > gib * GIB
+    ]
+    staging, chosen = staging_bytes(plan, sizes["actor"], on_gpu), spec.generation.staging_size
+    if chosen and _bytes_of(chosen) < staging:
+        warnings.append(f"spec.generation.stagingSize: {chosen} is too small. Set {math.ceil(staging / GIB)}Gi.")
+    return Sizing(memory, staging, warnings)
+
+
+def _bytes_of(quantity: str) -> float:
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)([kKMGT]?)(i?)", quantity)
+    return (
+        float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2].upper() or " ") if match else math.inf
+    )
