@@ -1,12 +1,14 @@
 """Our attention function. It asks the `segments` argument of the model's forward which tokens see which."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from rljob_worker.modeling.varlen import VariableLengths, has_flash_kernel
 
 ATTENTION = "rljob"
 
@@ -16,8 +18,7 @@ class Attends(Protocol):
         """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width]."""
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(NamedTuple):
     """A shared prefix, followed in the pack by its continuations. Each sees the prefix and itself."""
 
     trunk: int
@@ -30,8 +31,16 @@ class Segments:
 
     trees: tuple[Tree, ...]
     _masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict, repr=False, compare=False)
+    _flat: list[VariableLengths] = field(default_factory=list, repr=False, compare=False)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if not has_flash_kernel(value):
+            return self._one_by_one(query, key, value, scale, window)
+        if not self._flat:
+            self._flat.append(VariableLengths.of(self.trees, query.device))
+        return self._flat[0].attend(query, key, value, scale, window)
+
+    def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         sizes = [size for tree in self.trees for size in (tree.trunk, *tree.branches)]
         # One split, whose gradient is one concatenation. Each slice's would be a tensor as long as the pack.
         parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
