@@ -36,7 +36,9 @@ class LocalGenerator(Protocol):
 
 
 class LocalBuiltin:
-    """The ranks of a tensor group all run it, and sample the same tokens."""
+    """The ranks of a tensor group all run it, and sample the same tokens. It has weights only while awake."""
+
+    _step: int
 
     def __init__(self, config: RolloutsConfig) -> None:
         size = config.generation.devices_each
@@ -47,12 +49,13 @@ class LocalBuiltin:
         self.generator: Generator | None = BuiltinGenerator(self._decoder, on_step=on_step)
 
     def take_weights(self, step: int) -> None:
-        self._decoder.load_weights(self._weights(), step)
+        self._step = step
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
+        self._decoder.load_weights(self._weights(), self._step)
         yield
-        self._decoder.free_cache()
+        self._decoder.unload()
 
     async def close(self) -> None:
         """It holds nothing outside this process."""

@@ -54,6 +54,11 @@ class Decoder:
         self._model.load_weights(weights)
         self._version = version
 
+    def unload(self) -> None:
+        """Frees the cache and the weights."""
+        self.free_cache()
+        self._model.unload()
+
     def free_cache(self) -> None:
         self._waiting = deque(left for group in self._tickets.values() if (left := [s for s in group if not s.ended]))
         self._running = []

@@ -60,6 +60,14 @@ class GenerationModel:
         if missing:
             raise ValueError(f"the weights lack {', '.join(sorted(missing)[:5])}")
 
+    def unload(self) -> None:
+        """Frees the weights until the next `load_weights`."""
+        for layer in self.module.modules():
+            if isinstance(layer, _Linear):
+                layer.unload()
+        for parameter in self.module.parameters():
+            parameter.data = parameter.new_empty(0)
+
     def _assign(self, name: str, tensor: Tensor) -> None:
         path, _, attribute = name.rpartition(".")
         layer = self.module.get_submodule(path)
@@ -100,6 +108,9 @@ class _Linear(nn.Module):
         super().__init__()
         self._transposed, self._split = transposed, split
         self._group = None if split is None else group
+        self.unload()
+
+    def unload(self) -> None:
         self._weight = torch.empty(0)
         self._bias: Tensor | None = None
 
