@@ -1,27 +1,29 @@
-"""Runs the named benchmarks, or all of them."""
+"""Runs the named benchmarks, or all that need no GPU."""
 
 import argparse
 import importlib
-from pathlib import Path
 
 from benchmarks import against_trl
-from benchmarks.workloads import DEFAULT_GSM8K, WORKLOADS
+from benchmarks.workloads import UNITS, gsm8k_trial
 
-OTHERS = ("asynchrony", "rank_memory", "data_memory")
+_ON_CPU = (*UNITS, "tenfold", "asynchrony", "operator_scale", "rank_memory", "data_memory", "start_up")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join((*WORKLOADS, *OTHERS)))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join((*_ON_CPU, "gpu")))
     parser.add_argument("--steps", type=int, default=3, help="steps that each side of a comparison with TRL takes")
-    parser.add_argument("--gsm8k", type=Path, default=DEFAULT_GSM8K, help="the folder with GSM8K's files")
     arguments = parser.parse_args()
-    for name in set(arguments.names) - {*WORKLOADS, *OTHERS}:
+    for name in set(arguments.names) - {*_ON_CPU, "gpu"}:
         parser.error(f"there is no benchmark {name}")
-    for name in arguments.names or (*WORKLOADS, *OTHERS):
+    for name in arguments.names or _ON_CPU:
         print(f"\n== {name}", flush=True)
-        if name in WORKLOADS:
-            against_trl.compare(WORKLOADS[name], arguments.gsm8k, arguments.steps)
+        if name in UNITS:
+            against_trl.compare(gsm8k_trial(name, arguments.steps))
+        elif name == "tenfold":
+            against_trl.tenfold()
+        elif name == "gpu":
+            importlib.import_module("benchmarks.gpu").main(arguments.steps)
         else:
             importlib.import_module(f"benchmarks.{name}").main()
 

@@ -1,10 +1,6 @@
-"""TRL's side of a comparison: `python -m benchmarks.trl_side WORKLOAD FOLDER STEPS`.
-
-It reads FOLDER/rows.jsonl and writes FOLDER/trl.jsonl, with the keys of our metrics.jsonl.
-"""
+"""TRL's side of a comparison. It reads trial.json and writes output/metrics.jsonl, with our keys."""
 
 import json
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,9 +12,6 @@ import trl
 
 from benchmarks import workloads
 
-# The micro-batch sizes at which TRL was fastest on two cores. They also give it its lowest peak memory.
-MICRO_BATCH = {"grpo": 2, "sft": 1, "dpo": 1}
-
 
 class StepLog(transformers.TrainerCallback):
     def __init__(self, sequences: int) -> None:
@@ -29,6 +22,8 @@ class StepLog(transformers.TrainerCallback):
         self._start = time.perf_counter()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self._seconds = time.perf_counter() - self._start
 
     def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
@@ -38,19 +33,20 @@ class StepLog(transformers.TrainerCallback):
             self.lines.append({"step_seconds": self._seconds, "tokens": tokens, "completion_tokens": completion_tokens})
 
 
-def main(name: str, folder: Path, steps: int) -> None:
-    sequences = workloads.WORKLOADS[name].batch_size * (workloads.SAMPLES_PER_PROMPT if name == "grpo" else 1)
+def main(trial: workloads.Trial) -> None:
+    name = trial.algorithm
+    sequences = trial.batch_size * (workloads.SAMPLES_PER_PROMPT if name == "grpo" else 1)
     settings = {
-        "output_dir": str(folder / "trl"),
-        "max_steps": steps,
-        "per_device_train_batch_size": MICRO_BATCH[name],
-        "gradient_accumulation_steps": sequences // MICRO_BATCH[name],
+        "output_dir": "output",
+        "max_steps": trial.steps,
+        "per_device_train_batch_size": trial.trl_micro_batch,
+        "gradient_accumulation_steps": sequences // trial.trl_micro_batch,
         "learning_rate": workloads.LEARNING_RATE,
         "lr_scheduler_type": "constant",
         "train_sampling_strategy": "sequential",
         "model_init_kwargs": {"dtype": torch.float32},
-        "use_cpu": True,
-        "bf16": False,
+        "use_cpu": not trial.on_gpu,
+        "bf16": trial.on_gpu,
         "gradient_checkpointing": False,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -58,8 +54,7 @@ def main(name: str, folder: Path, steps: int) -> None:
         "disable_tqdm": True,
     }
     log = StepLog(sequences)
-    rows = [json.loads(line) for line in (folder / "rows.jsonl").read_text().splitlines()]
-    parts = {"model": workloads.MODEL, "train_dataset": datasets.Dataset.from_list(rows), "callbacks": [log]}
+    parts = {"model": trial.model, "train_dataset": datasets.Dataset.from_list(trial.rows), "callbacks": [log]}
     if name == "grpo":
         config = trl.GRPOConfig(
             num_generations=workloads.SAMPLES_PER_PROMPT,
@@ -73,8 +68,10 @@ def main(name: str, folder: Path, steps: int) -> None:
         trl.SFTTrainer(args=trl.SFTConfig(**settings), **parts).train()
     else:
         trl.DPOTrainer(args=trl.DPOConfig(**settings), **parts).train()
-    (folder / "trl.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in log.lines))
+    if trial.on_gpu:
+        log.lines[-1]["memory/peak_device_bytes"] = torch.cuda.max_memory_allocated()
+    Path("output/metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in log.lines))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    main(workloads.Trial(**json.loads(Path("trial.json").read_text())))
