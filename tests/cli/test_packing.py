@@ -1,0 +1,78 @@
+"""Which local files `rljob submit` packs, and how the manifest finds them afterwards."""
+
+import pytest
+
+from rljob.client.packing import MAX_PACKED_BYTES, pack
+from rljob_api.errors import ManifestError
+from rljob_api.manifest import load_manifest
+from tests.algorithms.toy import without_costs
+from tests.dashboard.pods import files_of
+from tests.support.jobs import run_job, write_manifest
+from tests.support.manifests import grpo_with
+from tests.support.tiny import tiny_model
+
+
+def packed(folder, files, *overrides, others=()):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    manifest = load_manifest(write_manifest(folder, grpo_with(*overrides), *others))
+    return pack(manifest, manifest.only_job())
+
+
+def test_a_packed_job_trains_elsewhere_exactly_as_it_does_in_its_folder(tmp_path):
+    files = {
+        "data/a.jsonl": '{"prompt": "naïve"}\n',
+        "data/b.jsonl": '{"prompt": "two"}\n',
+        "held out/a.jsonl": '{"prompt": "three"}\n',
+        "code/score.py": "from shared import size\n\ndef long(completions, **_):\n    return size(completions)\n",
+        "code/shared.py": "def size(texts):\n    return [len(text.encode()) for text in texts]\n",
+        "code/unused.py": "",
+    }
+    overrides = [
+        f"models.actor.path={tiny_model(tmp_path / 'model')}",
+        'data={train: [{path: "data/*.jsonl"}], eval: [{path: "held out/a.jsonl"}]}',
+        'rewards=[{type: python, function: "code/score.py:long"}]',
+        "sampling.maxNewTokens=3",
+    ]
+    job, config_map = packed(tmp_path / "here", files, *overrides)
+    assert sorted(files_of(config_map).values()) == sorted(text.encode() for text in files.values() if text)
+    here = run_job(grpo_with(*overrides)["spec"], tmp_path / "here")
+    there = run_job(job["spec"], tmp_path / "there", others=[config_map])
+    assert (without_costs(there.metrics), there.samples) == (without_costs(here.metrics), here.samples)
+
+
+def test_what_the_pod_finds_by_itself_is_left_alone(tmp_path):
+    own = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "own"}, "data": {"rows.jsonl": "{}"}}
+    overrides = [
+        "data.train=[{path: rows.jsonl}, {path: /storage/rows.jsonl}, {path: org/set}, {path: 's3://bucket/a.csv'}]",
+        "rewards=[{type: python, function: 'installed.module:score'}]",
+        "files=[own]",
+    ]
+    job, config_map = packed(tmp_path, {"rows.jsonl": "other"}, *overrides, others=[own])
+    assert (job["spec"], config_map) == (grpo_with(*overrides)["spec"], None)
+
+
+def test_hooks_and_binary_data_are_packed_under_a_name_that_follows_their_content(tmp_path):
+    overrides = ["data.train=[{path: rows.parquet}]", "hooks.afterStep=hooks:after"]
+    job, first = packed(tmp_path, {"rows.parquet": b"\x00\xff", "hooks.py": "after = print\n"}, *overrides)
+    assert files_of(first) == {"rows.parquet": b"\x00\xff", "hooks.py": b"after = print\n"}
+    assert job["spec"]["files"] == [first["metadata"]["name"]]
+    assert packed(tmp_path, {"rows.parquet": b"\x01"}, *overrides)[1]["metadata"] != first["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("files", "override", "words"),
+    [
+        ({}, "data.train=[{path: rows.jsonl}]", r"data.train\[0\].path: `rows.jsonl` does not exist"),
+        ({"rows.jsonl": b"x" * MAX_PACKED_BYTES}, "data.train=[{path: rows.jsonl}]", "rows.jsonl .* pass 1000 KiB"),
+        ({"data/rows.jsonl": ""}, "data.train=[{path: data}]", "a folder is not packed"),
+        ({"some/model/config.json": "{}"}, "seed=0", "models.actor.path: `some/model` is a folder on this machine"),
+        ({"hook.py": "\ndef broken("}, "hooks.afterStep=hook:after", "hook.py, line 2"),
+        ({"hook.py": "import lib.a", "lib/__init__.py": ""}, "hooks.afterStep=hook:after", "local package `lib`"),
+    ],
+    ids=["missing", "large", "folder", "model", "syntax", "package"],
+)
+def test_what_cannot_be_packed_is_refused(tmp_path, files, override, words):
+    with pytest.raises(ManifestError, match=words):
+        packed(tmp_path, files, override)
