@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install -c constraints.txt -e
 # Extra arguments, as in `make test ARGS="-k allocation"`.
 ARGS ?=
 
-.PHONY: help demo test e2e test-all bench lint generate
+.PHONY: help demo test e2e test-all bench gpu lint generate
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
@@ -14,16 +14,20 @@ demo: .venv/installed-worker ## Train a small model with GRPO on this machine
 	$(BIN)/rljob run examples/sentiment.yaml $(ARGS)
 
 test: .venv/installed-dev ## Run the quick tests, with a real API server; needs no root
-	$(BIN)/pytest -m "not slow and not e2e" $(ARGS)
+	$(BIN)/pytest -m "not slow and not e2e and not gpu" $(ARGS)
 
 e2e: .venv/installed-dev ## Build the images and train in real pods; see docs/testing.md
 	$(BIN)/pytest -m "e2e and not slow" tests/e2e $(ARGS)
 
-test-all: .venv/installed-dev ## Run every test, the slow ones and those with real pods too
+test-all: .venv/installed-dev .venv/installed-deepspeed .venv/installed-megatron ## Run every test, the slow ones and those with real pods too
 	$(BIN)/pytest $(ARGS)
 
 bench: .venv/installed-bench ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
+
+gpu: .venv/installed-dev ## Run the tests and the benchmark that need a GPU
+	$(BIN)/pytest tests/gpu $(ARGS)
+	$(BIN)/python -m benchmarks gpu
 
 lint: .venv/installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -19,25 +19,19 @@ RUN python3 -m venv /tools && /tools/bin/pip install --no-cache-dir hatchling
 WORKDIR /source
 COPY . .
 RUN /tools/bin/hatchling build --target wheel --directory /dist
+COPY --from=requirements /requirements.txt /
 
-# On a server's own image we reuse its torch and add our packages beside its own, never over them.
 FROM ${VLLM_BASE} AS vllm
-ENV PATH=/opt/rljob/bin:$PATH
-COPY --from=requirements /requirements.txt /opt/rljob/
-COPY --from=wheel /dist /dist
-RUN python3 -m venv --system-site-packages /opt/rljob \
- && /opt/rljob/bin/pip install --no-cache-dir -r /opt/rljob/requirements.txt /dist/*.whl
-ENV HOME=/tmp USER=rljob PYTHONUNBUFFERED=1
+COPY --from=wheel /dist /requirements.txt /source/worker_image/install-beside-server.sh /dist/
+RUN sh /dist/install-beside-server.sh
+ENV PATH=/opt/rljob/bin:$PATH HOME=/tmp USER=rljob PYTHONUNBUFFERED=1 RLJOB_VLLM_PYTHON=/opt/rljob/server-python
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "rljob_worker"]
 
 FROM ${SGLANG_BASE} AS sglang
-ENV PATH=/opt/rljob/bin:$PATH
-COPY --from=requirements /requirements.txt /opt/rljob/
-COPY --from=wheel /dist /dist
-RUN python3 -m venv --system-site-packages /opt/rljob \
- && /opt/rljob/bin/pip install --no-cache-dir -r /opt/rljob/requirements.txt /dist/*.whl
-ENV HOME=/tmp USER=rljob PYTHONUNBUFFERED=1
+COPY --from=wheel /dist /requirements.txt /source/worker_image/install-beside-server.sh /dist/
+RUN sh /dist/install-beside-server.sh
+ENV PATH=/opt/rljob/bin:$PATH HOME=/tmp USER=rljob PYTHONUNBUFFERED=1 RLJOB_SGLANG_PYTHON=/opt/rljob/server-python
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "rljob_worker"]
 

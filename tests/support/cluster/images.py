@@ -53,10 +53,6 @@ class Buildah(Builder):
 
     command = "buildah"
 
-    def export(self, image: str, layout: Path) -> None:
-        """Add the image to an OCI layout. Layers that are there already are not written again."""
-        run("buildah", "push", "--disable-compression", image, f"oci:{layout}:{image}")
-
     def _base(self) -> str:
         return super()._base() or _stand_in_base()
 

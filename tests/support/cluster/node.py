@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.support.cluster import node_init
 from tests.support.cluster.client import Cluster, run
-from tests.support.cluster.images import ROOT, Buildah
+from tests.support.cluster.images import ROOT
 from tests.support.cluster.processes import DIE_WITH_PARENT
 from tests.support.cluster.programs import program, unavailable
 from tests.support.cluster.waiting import wait_for
@@ -35,14 +35,12 @@ class Node(Cluster):
         super().__init__(folder / "kubeconfig", enter=["nsenter", f"--target={pid}", "--net"])
 
     def load(self, image: str) -> None:
-        """Hand the node an image that buildah built, leaving out the layers that it has."""
-        layout, ctr = self.folder / "images", node_init.ctr(self.folder)
-        (layout / "index.json").unlink(missing_ok=True)
-        Buildah().export(image, layout)
-        known = run(*ctr, "content", "list", "--quiet").stdout.replace("sha256:", "").split()
-        pack = ["tar", "-C", layout, *(f"--exclude={digest}" for digest in known), "-c", "."]
-        with subprocess.Popen(pack, stdout=subprocess.PIPE) as archive:
-            subprocess.run([*ctr, "images", "import", "-"], stdin=archive.stdout, check=True)
+        """Hand the node an image that buildah built."""
+        ctr, archive = node_init.ctr(self.folder), self.folder / "image.tar"
+        if image not in run(*ctr, "images", "list", "--quiet").stdout.split():
+            run("buildah", "push", "--disable-compression", image, f"docker-archive:{archive}:{image}")
+            run(*ctr, "images", "import", archive)
+            archive.unlink()
 
     def stock_volumes(self) -> None:
         """Keep some volumes free for claims to bind to, as the node has no provisioner."""

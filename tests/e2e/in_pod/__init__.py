@@ -1,0 +1,1 @@
+"""Code that the tests run inside pods."""

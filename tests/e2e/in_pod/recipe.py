@@ -1,0 +1,17 @@
+"""The reward and the hook of the tiny jobs."""
+
+import time
+from pathlib import Path
+
+HURRY = Path("/tmp/hurry")
+
+
+def letters(completions, **columns):
+    return [sum(map(str.isalpha, text)) / max(len(text), 1) for text in completions]
+
+
+def linger(step):
+    """Keeps the job running, ever slower, until the test is done with it. A fixed pace would race the test."""
+    deadline = time.monotonic() + step / 4
+    while time.monotonic() < deadline and not HURRY.exists():
+        time.sleep(0.1)
