@@ -34,8 +34,8 @@ def start(tmp_path, models):
     """Gives servers that all serve step 0, and their fleet."""
     with ExitStack() as stack:
 
-        def start(count=1, server_timeout=300, fleet_timeout=20, through=lambda address: address):
-            spec = server_spec(generation={"timeoutSeconds": server_timeout})
+        def start(count=1, server_timeout=300, fleet_timeout=20, cache_tokens=4096, through=lambda address: address):
+            spec = server_spec(generation={"timeoutSeconds": server_timeout, "maxCacheTokens": cache_tokens})
             servers = [stack.enter_context(closing(Server(spec, tmp_path))) for _ in range(count)]
             addresses = [through(server.address) for server in servers]
             fleet = stack.enter_context(closing(Fleet(addresses, tmp_path, fleet_timeout)))
@@ -183,6 +183,23 @@ def test_a_failing_servers_work_ends_the_same_elsewhere(start, fault):
     assert fleet.generator.resent >= 1
 
 
+def test_an_interrupted_group_goes_on_before_those_that_came_after_it(start, models):
+    fleet, server = start(cache_tokens=16)  # one sample at a time
+    rank_of(server).suspend()
+    older, finished = fleet.start([Request((20,), seed, Sampling(30)) for seed in range(4)]), []
+    busy_one([server])
+    fleet.publish(fleet.spool(models[1], 1))
+    newer = fleet.start(SHORT)
+    wait_for(lambda: "loading" in server.get("/report"), "the update to begin", interval=0.02)
+    for group in (older, newer):
+        group.add_done_callback(finished.append)
+    rank_of(server).resume()
+
+    assert newer.result(120)[0].versions == [1] * 5
+    assert older.result(120)[-1].versions == [1] * 30
+    assert finished[0] is older
+
+
 class Lossy:
     """Passes connections on to a server, but swallows the first request to generate and never answers it."""
 
@@ -233,10 +250,10 @@ def test_work_waits_for_a_server_that_joins_later(tmp_path, models):
 @pytest.mark.parametrize("backend", ["vllm", "sglang"])
 def test_a_backend_that_is_not_installed_is_named_with_the_fix(tmp_path, models, monkeypatch, backend):
     monkeypatch.delenv(f"RLJOB_{backend.upper()}_PYTHON", raising=False)
-    with closing(Server(server_spec(f"{backend}.d1+d1"), tmp_path)) as server:
-        with closing(Fleet([server.address], tmp_path)) as fleet:
-            fleet.publish(fleet.spool(models[0], 0))
-            failure = server.failure()
+    spec = server_spec(f"{backend}.d1+d1")
+    with closing(Server(spec, tmp_path)) as server, closing(Fleet([server.address], tmp_path)) as fleet:
+        fleet.publish(fleet.spool(models[0], 0))
+        failure = server.failure()
     assert failure.reason == "NoBackend"
     assert f"RLJOB_{backend.upper()}_PYTHON" in str(failure)
 

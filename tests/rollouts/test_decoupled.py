@@ -36,7 +36,7 @@ def test_a_synchronous_job_trains_as_on_shared_devices(tmp_path, allocation, syn
     for key in ("grad_norm", "reward", "eval/reward"):
         assert result.metrics[-1][key] == pytest.approx(shared.metrics[-1][key], rel=1e-3)
     assert {line["staleness"] for line in result.metrics if line["step"]} == {0}
-    assert not (result.folder / "weights").exists()
+    assert not list(result.folder.glob("weights/*"))
 
 
 def test_staleness_stays_bounded_and_no_row_is_skipped_across_a_restart(tmp_path):

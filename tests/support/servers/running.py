@@ -147,7 +147,7 @@ class Fleet:
         session = await self._stack.enter_async_context(client_session(timeout))
         self.members = Members(addresses, self.address, session, self.warnings.append)
         self.generator = FleetGenerator(self.members)
-        self._running = asyncio.create_task(self.members.run())
+        self._running = asyncio.create_task(self.generator.run())
 
     async def _close(self):
         others = asyncio.all_tasks() - {asyncio.current_task()}

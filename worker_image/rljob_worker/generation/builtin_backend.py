@@ -54,12 +54,11 @@ class BuiltinBackend:
                 raise BackendFailed(f"the generator's rank {rank} ended with exit code {process.exitcode}.")
 
     async def close(self) -> None:
-        if self._listener:
-            self._listener.cancel()
-            await asyncio.wait([self._listener])
         for process in self._ranks:
             process.kill()
             process.join()
+        if self._listener:
+            await self._listener
         self._channel.close()
 
     async def _ask(self, command: str, *arguments: object) -> Any:

@@ -33,6 +33,8 @@ def run_rank(config: BackendConfig, rank: int, store: Path, server: Connection) 
             _log.exception("The generator's rank %d failed", rank)
         if rank == 0:
             server.send(error if isinstance(error, UserError) else BackendFailed(f"the generator failed: {error!r}"))
+        if rank == 0 or isinstance(error, UserError):
+            signal.pause()  # an exit might be noticed before rank 0's cause is read
 
 
 class _Rank:

@@ -14,7 +14,6 @@ from rljob_worker.generation.backend import Backend, BackendFailed
 from rljob_worker.generation.base import Completion
 from rljob_worker.generation.limits import ModelLimits
 from rljob_worker.generation.messages import Fetch, Generate, Serve, ServerState
-from rljob_worker.weights.manifest import BrokenWeights
 from rljob_worker.weights.staging import Staging, Version
 from rljob_worker.weights.transfer import StoredVersions, pull, worker_source
 
@@ -67,15 +66,16 @@ class Service:
                 self._update(fetched=call.version)
                 return
             self._update(fetched=self.state.serving)
-            if call.source:
-                source = worker_source(self._session, call.source, call.version)
-            else:
-                source = StoredVersions(self._output).source(call.version, self._timeout)
             try:
+                if call.source:
+                    source = worker_source(self._session, call.source, call.version)
+                else:
+                    stored = await asyncio.to_thread(StoredVersions, self._output)
+                    source = stored.source(call.version, self._timeout)
                 folder = await asyncio.to_thread(self.staging.begin, call.version, [self.state.serving])
                 with self._doing(f"fetching the weights of step {call.version.step}"):
                     await pull(call.manifest, source, folder)
-            except (aiohttp.ClientError, OSError, BrokenWeights) as error:
+            except Exception as error:  # each kind of storage has errors of its own
                 if getattr(error, "errno", None) == errno.ENOSPC:
                     self._failure = UserError(
                         "spec.generation.stagingSize: a server has no room for two versions of the weights. "
@@ -83,7 +83,7 @@ class Service:
                         "DiskFull",
                     )
                 source_name = call.source or "the job's storage"
-                raise Refused(f"cannot fetch weights from {source_name}: {error or type(error).__name__}") from error
+                raise Refused(f"cannot fetch weights from {source_name}: {str(error) or repr(error)}") from error
             self._update(fetched=call.version)
 
     async def serve(self, call: Serve) -> None:

@@ -90,7 +90,8 @@ class _FirstRank:
         self._counted = Status()
         tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         # The inner tokenizer decodes alike, and spares the child from importing transformers and torch.
-        setup = Setup(assignment, spec, config.folder, getattr(tokenizer, "backend_tokenizer", tokenizer))
+        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
+        setup = Setup(assignment, spec, config.folder, tokenizer, config.schedule.total_steps)
         self.episodes = EpisodeProcess(setup, config.reporter)
         self.admission = Admission(
             config.schedule,
@@ -106,7 +107,7 @@ class _FirstRank:
         folder = self._staging.begin(version, keep=[self._published])
         manifest = spool(config.weights(), config.folder, folder, dtype)
         if self._stored:
-            self._stored.keep_only([self._published] if self._published else [])
+            self._stored.delete_before(self._published or version)
             self._stored.put(version, folder)
         self._published = version
         self.episodes.publish(Release(version, manifest))
@@ -127,4 +128,4 @@ class _FirstRank:
         self.episodes.close()
         self._staging.keep_only([])
         if self._stored:
-            self._stored.keep_only([])
+            self._stored.delete_before(Version(self._config.assignment.attempt + 1, 0))

@@ -39,6 +39,7 @@ class Setup:
     spec: RLJobSpec
     folder: Path
     tokenizer: Any
+    total_steps: int
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ async def _serve(setup: Setup, channel: Channel) -> None:
         warnings: list[str] = []
         members = Members(assignment.servers, address, session, warnings.append)
         generator = FleetGenerator(members)
-        rewards = RuleRewards(setup.spec.rewards, setup.folder)
+        rewards = RuleRewards(setup.spec.rewards, setup.folder, setup.total_steps)
         stack.callback(rewards.close)
         episodes = Episodes(generator, rewards, setup.tokenizer, setup.spec.seed)
 
@@ -113,7 +114,7 @@ async def _serve(setup: Setup, channel: Channel) -> None:
             channel.send(Finished(run.ticket, group.samples))
 
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(members.run())
+            tasks.create_task(generator.run())
             tasks.create_task(report())
             while True:
                 message = await channel.receive()

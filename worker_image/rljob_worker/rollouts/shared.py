@@ -19,7 +19,7 @@ class SharedRollouts:
         self._share, place = divmod(config.ranks.rank, config.generation.devices_each)
         self._leads = place == 0  # it scores and reports its generator's samples
         self._local: LocalGenerator = (LocalBuiltin if config.generation.backend == "hf" else LocalServer)(config)
-        self._rewards = RuleRewards(spec.rewards if self._leads else [], config.folder)
+        self._rewards = RuleRewards(spec.rewards if self._leads else [], config.folder, config.schedule.total_steps)
         self._tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         self._events = asyncio.Runner()
         self._unloaded_step: int | None = None

@@ -1,7 +1,8 @@
 """Copies a version into a server's staging folder, from another worker or from the job's storage."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterable
+import re
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -52,11 +53,12 @@ class StoredVersions:
         for path in folder.iterdir():
             self._storage.put_file(str(path), f"{self._root}/{version}/{path.name}")
 
-    def keep_only(self, versions: Iterable[Version | None]) -> None:
-        names = {str(version) for version in versions}
-        with suppress(FileNotFoundError):
-            for path in self._storage.ls(self._root, detail=False) if names else [self._root]:
-                if path.rstrip("/").rpartition("/")[2] not in names:
+    def delete_before(self, version: Version) -> None:
+        """Never a later attempt's: this trainer may be the one that was given up. What stays is tried again."""
+        with suppress(OSError):
+            for path in self._storage.ls(self._root, detail=False):
+                found = re.search(r"/(\d+)-(\d+)/?$", path)
+                if found and (int(found[1]), int(found[2])) < version:
                     self._storage.rm(path, recursive=True)
 
     def source(self, version: Version, timeout: float) -> Source:

@@ -1,15 +1,15 @@
 """A Generator over the whole fleet. Its callers never learn that a server came, went or changed its weights."""
 
 import asyncio
+import itertools
 from dataclasses import replace
 
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.messages import GENERATE_ROUTE, Generate
+from rljob_worker.rollouts.fleet.dispatch import Dispatcher
 from rljob_worker.rollouts.fleet.members import Members
-from rljob_worker.rollouts.fleet.remote import RemoteServer, ServerFailed
+from rljob_worker.rollouts.fleet.remote import ServerAbsent, ServerFailed
 
-# Past this many samples on every server, work stays here, where a server that joins later can get it.
-MAX_LOAD = 512
 # A request that fails this often in a row is likely what brings the servers down.
 MAX_FAILURES = 10
 
@@ -18,17 +18,24 @@ class FleetGenerator:
     def __init__(self, members: Members) -> None:
         self.resent = 0
         self._members = members
-        self._queue = asyncio.Lock()
+        self._dispatcher = Dispatcher(members)
+        self._age_ranks = itertools.count()
+
+    async def run(self) -> None:
+        """For as long as it is in use."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._members.run())
+            tasks.create_task(self._dispatcher.run())
 
     async def generate(self, requests: list[Request]) -> list[Completion]:
         completions = [Completion() for _ in requests]
-        failures = 0
+        age_rank, failures = next(self._age_ranks), 0
         while unfinished := [n for n, completion in enumerate(completions) if completion.finish == "interrupted"]:
             rest = [_resumed(requests[n], completions[n]) for n in unfinished]
             try:
-                parts = await self._send(rest)
+                parts = await self._send(age_rank, rest)
             except ServerFailed as error:
-                failures += 1
+                failures += not isinstance(error, ServerAbsent)
                 self.resent += 1
                 if failures == MAX_FAILURES:
                     raise RuntimeError(f"a request failed {failures} times in a row, last on {error}") from error
@@ -42,32 +49,16 @@ class FleetGenerator:
                 completion.finish = part.finish
         return completions
 
-    async def _send(self, requests: list[Request]) -> list[Completion]:
-        members = self._members
-        async with self._queue:
-            server = await members.until(self._least_loaded)
-        assert members.release
-        oldest = members.release.version
-        # The server is chosen before it has the newest weights. Otherwise the first to get them would get all work.
-        server.load += len(requests)
-        try:
-            await members.until(lambda: server not in members or (server.state.serving or ()) >= oldest)
-            if server not in members:
-                return [Completion() for _ in requests]
-            reply = await server.call(GENERATE_ROUTE, Generate(oldest=oldest, requests=requests))
+    async def _send(self, age_rank: int, requests: list[Request]) -> list[Completion]:
+        async with self._dispatcher.server_for(age_rank, len(requests)) as (server, version):
+            try:
+                reply = await server.call(GENERATE_ROUTE, Generate(oldest=version, requests=requests))
+            except ServerFailed as error:
+                self._members.drop(server, error)
+                raise
             if reply.state.leaving:
-                members.drop(server, "it handed back its work")
+                self._members.drop(server, "it handed back its work")
             return reply.completions
-        except ServerFailed as error:
-            members.drop(server, error)
-            raise
-        finally:
-            server.load -= len(requests)
-            members.changed()
-
-    def _least_loaded(self) -> RemoteServer | None:
-        with_room = (server for server in self._members.started() if server.load < MAX_LOAD)
-        return min(with_room, key=lambda server: server.load, default=None)
 
 
 def _resumed(request: Request, so_far: Completion) -> Request:

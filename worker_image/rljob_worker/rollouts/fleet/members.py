@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
 
 import aiohttp
 
@@ -15,7 +14,6 @@ from rljob_worker.rollouts.fleet.remote import RemoteServer, ServerFailed, Serve
 from rljob_worker.weights.manifest import Manifest
 from rljob_worker.weights.staging import Version
 
-_T = TypeVar("_T")
 _log = logging.getLogger(__name__)
 
 PROBE_SECONDS = 1.0
@@ -27,6 +25,20 @@ FAN_OUT = 2
 class Release:
     version: Version
     manifest: Manifest
+
+
+class _Signal:
+    """Wakes all that are waiting now."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def send(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()
 
 
 class Members:
@@ -43,10 +55,12 @@ class Members:
         self._servers: set[RemoteServer] = set()
         self._uploads: Counter[str | None] = Counter()
         self._failed_fetch: set[str] = set()
-        self._change = asyncio.Event()
+        self._change, self._new_release = _Signal(), _Signal()
+        self._choosing = asyncio.Lock()
 
     def publish(self, release: Release) -> None:
         self.release = release
+        self._new_release.send()
         self.changed()
 
     def started(self) -> list[RemoteServer]:
@@ -64,13 +78,10 @@ class Members:
             self.changed()
 
     def changed(self) -> None:
-        self._change.set()
-        self._change = asyncio.Event()
+        self._change.send()
 
-    async def until(self, condition: Callable[[], _T | None]) -> _T:
-        while not (found := condition()):
-            await self._change.wait()
-        return found
+    async def next_change(self) -> None:
+        await self._change.wait()
 
     async def run(self) -> None:
         attended: dict[str, asyncio.Task[None]] = {}
@@ -85,13 +96,15 @@ class Members:
         try:
             server.state = await server.probe()
             self._servers.add(server)
+            self.changed()
             while server in self._servers and not server.state.leaving:
-                self.changed()
-                if self._is_behind(server):
+                if self.release and server.state.serving != self.release.version:
                     await self._update(server)
+                    self.changed()
                     continue
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self.until(lambda: self._is_behind(server)), PROBE_SECONDS)
+                    async with asyncio.timeout(PROBE_SECONDS):
+                        await self._new_release.wait()
                 server.state = await server.probe()
             self.drop(server, "it is leaving")
         except ServerFailed as error:
@@ -99,11 +112,11 @@ class Members:
                 self._warn(str(error))
             self.drop(server, error)
 
-    def _is_behind(self, server: RemoteServer) -> bool:
-        return self.release is not None and server.state.serving != self.release.version
-
     async def _update(self, server: RemoteServer) -> None:
-        source, release = await self.until(lambda: self._choose_source(server))
+        async with self._choosing:  # one waits at a time, so that a large fleet does not all wake at every change
+            while not (chosen := self._choose_source(server)):
+                await self.next_change()
+        source, release = chosen
         self._uploads[source] += 1
         try:
             fetch = Fetch(version=release.version, manifest=release.manifest, source=source)

@@ -23,6 +23,10 @@ class ServerSilent(ServerFailed):
     """It is not there, or not any more, or it hangs."""
 
 
+class ServerAbsent(ServerSilent):
+    """It was gone before the call, so the call is not what harmed it."""
+
+
 def join_address(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
@@ -67,7 +71,8 @@ class RemoteServer:
             async with self._session.request(method, f"http://{self.address}{route}", data=body) as response:
                 answer = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            raise ServerSilent(f"generation server {self.address} does not answer: {error!r}") from error
+            silent = ServerAbsent if isinstance(error, aiohttp.ClientConnectorError) else ServerSilent
+            raise silent(f"generation server {self.address} does not answer: {error!r}") from error
         try:
             if response.ok:
                 return kind.model_validate_json(answer)

@@ -1,0 +1,75 @@
+"""Which server a group's requests go to, and when: the oldest group first, to the least loaded server."""
+
+import asyncio
+import heapq
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from rljob_worker.rollouts.fleet.members import Members
+from rljob_worker.rollouts.fleet.remote import RemoteServer
+from rljob_worker.weights.staging import Version
+
+# Past this many samples on every server, work stays here, where a server that joins later can get it.
+MAX_LOAD = 512
+
+
+@dataclass(order=True)
+class _Claim:
+    age_rank: int
+    samples: int = field(compare=False)
+    granted: asyncio.Future[tuple[RemoteServer, Version]] = field(compare=False)
+    server: RemoteServer | None = field(default=None, compare=False)
+
+
+class Dispatcher:
+    """A group gets its server before that has the newest weights. Else the first to get them would get all work."""
+
+    def __init__(self, members: Members) -> None:
+        self._members = members
+        self._unplaced: list[_Claim] = []  # a heap
+        self._placed: list[tuple[_Claim, RemoteServer, Version]] = []  # waiting for their server to reach that version
+
+    async def run(self) -> None:
+        while True:
+            self._place()
+            self._grant()
+            await self._members.next_change()
+
+    @asynccontextmanager
+    async def server_for(self, age_rank: int, samples: int) -> AsyncIterator[tuple[RemoteServer, Version]]:
+        """An interrupted group keeps its rank: the trainer needs it before those that the update let in."""
+        claim = _Claim(age_rank, samples, asyncio.get_running_loop().create_future())
+        heapq.heappush(self._unplaced, claim)
+        self._members.changed()
+        try:
+            yield await claim.granted
+        finally:
+            if claim.server:
+                claim.server.load -= samples
+            self._members.changed()
+
+    def _place(self) -> None:
+        for claim, server, _ in self._placed:
+            if server not in self._members:
+                heapq.heappush(self._unplaced, claim)
+        self._placed = [entry for entry in self._placed if entry[1] in self._members]
+        servers, release = self._members.started(), self._members.release
+        while self._unplaced and servers and release:
+            server = min(servers, key=lambda each: each.load)
+            if server.load >= MAX_LOAD:
+                return
+            claim = heapq.heappop(self._unplaced)
+            if not claim.granted.cancelled():
+                claim.server = server
+                server.load += claim.samples
+                self._placed.append((claim, server, release.version))
+
+    def _grant(self) -> None:
+        waiting, self._placed = sorted(self._placed, key=lambda entry: entry[0]), []
+        for claim, server, version in waiting:
+            serving = server.state.serving
+            if not serving or serving < version:
+                self._placed.append((claim, server, version))
+            elif not claim.granted.cancelled():
+                claim.granted.set_result((server, version))
