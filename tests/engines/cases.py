@@ -1,6 +1,7 @@
 """What the engine tests share: a way to name a case, the batches, and the losses."""
 
 from dataclasses import dataclass, field
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -47,6 +48,9 @@ class Case:
     def engine(self, ranks, folder, trained=True, role="actor", seed=0, max_tokens=24):
         if self.backend == "megatron":
             let_megatron_run_on_cpu()
+        if self.backend == "deepspeed":
+            # torch computes in float16 on any processor, if slowly.
+            import_module("deepspeed").get_accelerator().is_fp16_supported = lambda: True
         model = ModelSpec.model_validate({"path": str(folder), "optimizer": OPTIMIZER} | self.settings)
         check_backend("spec.models.actor", self.backend, self.layout, model)
         calls = ("actor_train", "actor_inf") if trained else ("ref_inf",)

@@ -66,9 +66,9 @@ def test_a_checkpoint_goes_on_in_any_other_layout_and_backend(tmp_path, cases):
 
 def test_random_weights_and_new_heads_are_the_same_in_every_layout(tmp_path):
     folder = tiny_model(tmp_path)
-    cases = [Case("fsdp", allocation, head="value", settings=RANDOM) for allocation in ("d2", "m2", "p2")]
+    cases = [Case("fsdp", allocation, head="score", settings=RANDOM) for allocation in ("d2", "m2", "p2")]
     by_rank = run_ranks(2, lambda ranks: [weights_of(case.engine(ranks, folder, seed=5)) for case in cases])
-    expected = weights_of(Case(head="value", settings=RANDOM).engine(Ranks(), folder, seed=5))
+    expected = weights_of(Case(head="score", settings=RANDOM).engine(Ranks(), folder, seed=5))
     for weights in by_rank[0] + by_rank[1]:
         assert_identical(weights, expected)
 

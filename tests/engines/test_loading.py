@@ -83,8 +83,9 @@ def test_a_broken_folder_gets_a_clear_error(folder, spoil, message):
         Case().engine(Ranks(), folder)
 
 
-def test_a_critic_gets_a_new_head_but_a_reward_model_must_bring_one(folder):
-    first, again, other = (weights_of(Case(head="value").engine(Ranks(), folder, seed=seed)) for seed in (1, 1, 2))
+def test_a_trained_model_gets_a_new_head_but_a_reward_model_must_bring_one(folder):
+    assert not weights_of(Case(head="value").engine(Ranks(), folder))["score.weight"].any()
+    first, again, other = (weights_of(Case(head="score").engine(Ranks(), folder, seed=seed)) for seed in (1, 1, 2))
     assert_identical(first, again)
     assert [name for name in first if not torch.equal(first[name], other[name])] == ["score.weight"]
     with pytest.raises(UserError, match=r"lack score\.weight.*trained sequence classifier"):

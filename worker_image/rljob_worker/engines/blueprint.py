@@ -82,7 +82,9 @@ class Blueprint:
 
     def starting_weight(self, name: str) -> Tensor:
         if self._stored is None or name not in self._stored:
-            return self._random_weight(name)
+            # Random values would drown the first steps' rewards in PPO's advantages.
+            is_value_head = self._config.head == "value" and name.startswith("score.")
+            return torch.zeros(self.tensors[name].shape) if is_value_head else self._random_weight(name)
         weight, shape = self._stored.read(name), self.tensors[name].shape
         if weight.shape != shape:
             raise UserError(

@@ -8,7 +8,6 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.runtime.pipe import p2p
-from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from deepspeed.utils import groups
 from pydantic import ValidationError
 from torch import Tensor
@@ -34,7 +33,9 @@ class DeepSpeedEngine(ParallelEngine):
             self._progress.loss_scale = 2.0 ** min(scaling["initial_scale_power"], 64)
         self._progress.growth_interval = scaling.get("loss_scale_window", self._progress.growth_interval)
         self._piped = grid.layout.pipeline > 1
-        topology = join(grid)
+        self._mpu = join(grid)
+        if self._dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
+            raise ManifestError(f"{blueprint.field}.dtype: DeepSpeed has no float16 on this device. Use bfloat16.")
 
         model = blueprint.build(self._dtype).requires_grad_(self._trained)
         self._in_turn = InTurn(Stage(model, config, grid, self._dtype), grid)
@@ -42,7 +43,7 @@ class DeepSpeedEngine(ParallelEngine):
         self._split_along = split_tensors(model, plan, grid)
         self._tensors = {blueprint.aliases[name]: t for name, t in model.state_dict(keep_vars=True).items()}
         try:
-            self._start(configuration(config.replica, grid, self._dtype), topology)
+            self._start(configuration(config.replica, grid, self._dtype))
         except ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ManifestError(f"{blueprint.field}.backendOptions: DeepSpeed refuses them. {problems}") from None
@@ -51,13 +52,12 @@ class DeepSpeedEngine(ParallelEngine):
                 tensor.register_hook(lambda gradient: grid.sum(gradient.clone(), "tensor"))
         self._load_starting_weights()
 
-    def _start(self, settings: dict[str, Any], topology: Any) -> None:
+    def _start(self, settings: dict[str, Any]) -> None:
         stage, module = settings["zero_optimization"].get("stage", 0), self._in_turn
         # Host memory that is never written costs nothing, and stage 3 moves one tensor at a time out of it.
         materialize(module, torch.device("cpu") if stage == 3 else self._device)
         if self._piped:
-            module = Pipeline(module, topology, self._grid, [self._tensors[n] for n in self._tied_across_stages])
-        self._mpu = module.mpu() if self._piped else PipelineParallelGrid(topology)
+            module = Pipeline(module, self._mpu, self._grid, [self._tensors[n] for n in self._tied_across_stages])
         self._activate()
         if stage == 3:
             self._partition(settings)

@@ -1,6 +1,7 @@
 """Hands a stage to DeepSpeed: its configuration, its tensor-parallel layers and its pipeline module."""
 
 import os
+from functools import cache
 from typing import Any
 
 import deepspeed
@@ -8,9 +9,10 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.module_inject.layers import AutoTPMeta, LinearAllreduce, LinearLayer
 from deepspeed.runtime.pipe.module import PipelineModule
-from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
 from torch import Tensor, nn
 
+from rljob_api.allocation import Layout
 from rljob_api.backends import zero_stage
 from rljob_api.errors import UserError
 from rljob_api.plan import Replica
@@ -20,14 +22,20 @@ from rljob_worker.engines.tensor_plan import Split
 
 
 def join(grid: Grid) -> Any:
-    """Lets DeepSpeed use the process group that exists already, and returns the layout in its terms."""
+    """Lets DeepSpeed use the process group that exists already, and returns its groups for the layout."""
     ranks, layout = grid.ranks, grid.layout
     if get_accelerator().device_name() != ranks.device.type:
         raise UserError(f"DeepSpeed chose other devices than the job's. Set DS_ACCELERATOR={ranks.device.type} in env.")
     os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size), LOCAL_RANK=str(ranks.local_rank))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run would start by compiling it
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
-    return PipeModelDataParallelTopology(num_pp=layout.pipeline, num_mp=layout.tensor, num_dp=layout.data)
+    return _groups_of(layout)
+
+
+@cache
+def _groups_of(layout: Layout) -> Any:
+    topology = PipeModelDataParallelTopology(num_pp=layout.pipeline, num_mp=layout.tensor, num_dp=layout.data)
+    return PipelineParallelGrid(topology)
 
 
 def configuration(replica: Replica, grid: Grid, dtype: torch.dtype) -> dict[str, Any]:
@@ -71,9 +79,14 @@ def split_tensors(model: Any, plan: dict[str, Split], grid: Grid) -> dict[str, i
 class Pipeline(PipelineModule):
     """Each rank has cut out its own stage already, so DeepSpeed is shown one layer a stage."""
 
-    def __init__(self, stage: InTurn, topology: Any, grid: Grid, tied: list[Tensor]) -> None:
+    def __init__(self, stage: InTurn, mpu: Any, grid: Grid, tied: list[Tensor]) -> None:
         layers = [stage if at == grid.index("pipeline") else nn.Identity() for at in range(grid.layout.pipeline)]
-        super().__init__(layers, topology=topology, partition_method="uniform")
+        super().__init__(layers, topology=mpu.topology(), partition_method="uniform")
+        # It has made a set of groups of its own, each with threads and buffers. The layout's set does as well.
+        own = vars(self._grid).values()
+        for group in {self.world_group, *(g for g in own if isinstance(g, torch.distributed.ProcessGroup))}:
+            torch.distributed.destroy_process_group(group)
+        self._grid, self.world_group = mpu, None
         ends = grid.end_stages()
         self._tied = [(weight, ends) for weight in tied]
         for weight in tied:

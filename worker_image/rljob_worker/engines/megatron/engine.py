@@ -49,6 +49,8 @@ class MegatronEngine(ParallelEngine):
         chain = get_megatron_optimizer(settings.optimizer, [self._wrapped], use_gloo_process_groups=False)
         (self._optimizer,) = chain.chained_optimizers
         self._partitioned = settings.optimizer.use_distributed_optimizer
+        for group in self._optimizer.optimizer.param_groups:
+            group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]  # its scheduler's job
         create_moments(self._optimizer.optimizer, self._optimizer.get_parameters())
 
     def _run(self, work: Work) -> None:

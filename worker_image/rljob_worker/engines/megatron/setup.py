@@ -25,7 +25,14 @@ def _globals() -> dict[str, Any]:
     return {name: value for name, value in vars(parallel_state).items() if _GLOBAL_NAME.fullmatch(name)}
 
 
+@cache
+def _group_of(ranks: tuple[int, ...]) -> Any:
+    return torch.distributed.new_group(list(ranks))
+
+
 _UNSET = _globals()
+# Megatron would make some twenty groups a layout, each with its own threads, out of a handful of sets of ranks.
+parallel_state.create_group = lambda ranks, **unused: _group_of(tuple(ranks))
 
 
 def activate(layout: Layout) -> None:
