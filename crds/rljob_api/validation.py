@@ -1,5 +1,6 @@
 """Checks a manifest and says what is wrong in words that name the field and the fix."""
 
+import functools
 import json
 import re
 from typing import Any, TypeVar, get_args
@@ -69,6 +70,7 @@ def _without_nulls(model: type[BaseModel] | None, value: Any) -> Any:
     }
 
 
+@functools.cache
 def _fields(model: type[BaseModel]) -> dict[str, type[BaseModel] | None]:
     """Each field's name in YAML, with its section if it has one."""
     return {field.alias or name: _section(field.annotation) for name, field in model.model_fields.items()}
