@@ -55,6 +55,7 @@ BROKEN = [
     ("a.csv", b'prompt,answer\n"a\nb",1\nc,1,000\n', "a.csv, line 4: the header has 2 cells, but this row has 3"),
     ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: is not valid CSV"),
     ("a.csv", b"prompt,answer\na,1\ncaf\xe9,2\n", "line 3: is not UTF-8"),
+    ("a.csv", b"prompt\na\0b\n", "line 2: has a NUL byte"),
     ("a.csv", b"prompt,prompt\na,b\n", "two columns are named `prompt`"),
     ("a.csv", b"PK\x03\x04", "save it as CSV"),
     ("a.jsonl.gz", gzip.compress(GOOD * 100)[:-9], "damaged gzip"),

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import datasets
+import fsspec
 import pytest
 
 from rljob_api.errors import UserError
@@ -71,6 +72,13 @@ def test_a_url_is_read_and_its_query_stays_out_of_messages(website):
     assert prompts(f"{website}/a.jsonl?signature=secret") == ["a.jsonl"]
     with pytest.raises(UserError, match=f"no data files at {website}/b.jsonl. Check"):
         prompts(f"{website}/b.jsonl?signature=secret")
+
+
+def test_a_folder_and_a_glob_on_a_store(tmp_path):
+    bucket = f"memory://{tmp_path.name}"
+    for name in ("train-1", "train-2", "test"):
+        fsspec.filesystem("memory").pipe(f"{bucket}/{name}.csv", f"prompt\n{name}\n".encode())
+    assert prompts(bucket) == prompts(f"{bucket}/train-*.csv") == ["train-1", "train-2"]
 
 
 def test_a_server_that_is_down_is_worth_a_restart():

@@ -8,8 +8,11 @@ import psutil
 import pytest
 
 from rljob_api.errors import UserError
+from tests.data.helpers import spec_for, write_lines
 from tests.rewards.helpers import function, score, values
 from tests.support.cluster.waiting import wait_for
+from tests.support.jobs import run_job
+from tests.support.tiny import tiny_model
 
 MOODY = """
     import os, pathlib, re, signal, subprocess, sys
@@ -71,6 +74,20 @@ def test_errors_that_persist_stop_the_job():
         score(spec, ["1"], *[["raise"]] * 8)
     with pytest.raises(UserError, match="no luck"):
         score(function(MOODY.format(""), maxFailedGroups=0), ["1", "raise"])
+
+
+def test_a_job_logs_the_error_rate_beside_the_mean_of_the_rest(tmp_path):
+    source = """
+        def f(prompts, trainer_state, **columns):
+            return [trainer_state.max_steps / int(prompt) for prompt in prompts]
+        """
+    rewards = [function(source, errorScore=-4).as_written()]
+    models = {"actor": {"path": str(tiny_model(tmp_path / "actor"))}}
+    rows = write_lines("a.jsonl", [{"prompt": "1"}, {"prompt": "0"}, {"prompt": "9" * 600}])
+    result = run_job(spec_for(rows, rewards=rewards, models=models, steps=2).as_written(), tmp_path)
+    names = ("reward", "reward/f", "reward/f/error", "data/dropped")
+    assert [result.metrics[0][name] for name in names] == [-1, 2, 0.5, 1]
+    assert "a.jsonl, line 2: ZeroDivisionError" in result.log
 
 
 def test_reward_processes_die_with_their_parent():

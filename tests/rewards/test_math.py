@@ -12,12 +12,19 @@ SOLUTIONS = Path(__file__).parents[3] / "shared/data/gsm8k/model_solutions.jsonl
 # A ground truth, right completions, wrong completions.
 CASES = [
     ("3 * 6 = 18 eggs\n#### 18", ["18", "#### 18\nThat took 3 steps.", r"So \boxed{18}.", "It is $18.00."], ["6", ""]),
-    ("18", ["#### 1. Add 9 and 9\nThe answer is 18", "A: 18", "18 eggs", "18."], ["#### 17\nNot 18", "-18", "180"]),
+    (
+        "18",
+        ["#### 1. Add 9 and 9\nThe answer is 18", "A: 18", "18 eggs", "18."],
+        ["#### 17\nNot 18", "-18", "180", "3 6"],
+    ),
     ("#### 1,000", ["1000", "The total is 1,000 dollars.", r"\boxed{1{,}000}"], ["1", "100"]),
-    ("007", ["007", "7", "Agent 007"], ["70"]),
+    ("007", ["007", "7", "Agent 007", r"\boxed{007}"], ["70"]),
+    (r"\boxed{10,\!000}", ["10000", r"\boxed{10\,000}"], ["100"]),
     ("0", ["0", "It is 0.0"], ["10", "none"]),
     ("-0.5", [r"\boxed{-\frac{1}{2}}", "-1/2"], ["0.5"]),
     ("1e-05", ["0.00001"], ["1"]),
+    ("6", ["She pays $4.00 + $2.00 = $6.00", "$4$ and $2$ make $6$", "So $ x = 6 $.", "$$6$$"], ["$6 - $2 = $4"]),
+    (r"$2\pi$", [r"It is $2 \pi$."], ["$2$"]),
     ("$1,250.50", ["It costs $1250.50"], ["1250"]),
     (r"So the result is $\boxed{\frac{1}{2}}$, after 3 steps.", ["0.5", r"$\dfrac12$"], ["3"]),
     (r"2\sqrt{3}", [r"\boxed{\sqrt{12}}", r"\sqrt{12}"], ["2", "3"]),

@@ -36,7 +36,8 @@ def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None]) -> None
             )
         check_answers(rows, spec)
         tokenizer = os.path.expanduser(spec.models.actor.path or "")
-        with closing(RuleRewards(spec.rewards, tokenizer)) as rules, _model_rewards(subject) as add_model_rewards:
+        rules = RuleRewards(spec.rewards, tokenizer, spec.steps or 1)
+        with closing(rules), _model_rewards(subject) as add_model_rewards:
             problems = asyncio.run(_score(subject, iter(rows), rules, add_model_rewards, emit))
     if problems:
         raise UserError(problems)

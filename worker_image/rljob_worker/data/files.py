@@ -56,8 +56,11 @@ def _read_text(file: Any, start: bytes, name: str, headers: Collection[str]) -> 
     suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
     encoding = next((encoding for mark, encoding in _ENCODINGS.items() if start.startswith(mark)), "utf-8-sig")
     head = start.decode(encoding, errors="ignore")
-    if "\0" in head or suffix == ".parquet":
-        raise DataError(f"{name}: is neither UTF-8 text nor Parquet. Save it as UTF-8 JSON Lines, CSV or Parquet.")
+    if suffix == ".parquet":
+        raise DataError(f"{name}: does not start as a Parquet file does. Fetch or write it again.")
+    if "\0" in head:
+        line = head.count("\n", 0, head.index("\0")) + 1
+        raise DataError(f"{name}, line {line}: has a NUL byte, so it is not plain text. Save it as UTF-8.")
     # Bytes that are not UTF-8 pass as surrogates, and are reported with the row that holds them.
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     if suffix == ".txt":

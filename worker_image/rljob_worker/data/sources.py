@@ -50,6 +50,7 @@ class Source:
             raise DataError(f"{self.field}: subset and revision are for hub datasets, not for files. Remove them.")
         headers = {*KNOWN_COLUMNS, *(column.strip().lower() for column in self.spec.columns.values())}
         with self._explained():
+            system: Any
             system, root = fsspec.core.url_to_fs(path) if self.spec.is_url else (_LocalFiles(), path)
             files = self._files(system, root)
         for file in files:

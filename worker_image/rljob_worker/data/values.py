@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 from typing import Any, Self
 
 from rljob_worker.data.problems import BadRow
@@ -48,11 +47,11 @@ def as_text(value: Any, name: str) -> str:
 
 
 def by_lower_case(record: dict[str, Any]) -> dict[str, Any]:
-    """Of names that differ only in case or padding, the one that is already plain wins."""
+    """Of names that differ only in case or padding, a filled one wins, and then the one that is already plain."""
     lowered: dict[str, Any] = {}
     for key, value in record.items():
         name = key.strip().lower()
-        if name == key or name not in lowered:
+        if lowered.get(name) is None or (name == key and value is not None):
             lowered[name] = value
     return lowered
 
@@ -74,6 +73,6 @@ def look_up(record: Any, path: str) -> Any:
     return look_up(look_up(record, first), rest)
 
 
-def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def common_length(first: Any, second: Any) -> int:
     """How many characters or items two sequences start with in common."""
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from rljob_api.errors import UserError
+from rljob_worker.machine import die_with_parent
 from rljob_worker.rewards.outcome import Misuse
 from rljob_worker.user_code import describe_error
 
@@ -27,8 +28,10 @@ def main(parent: int) -> None:
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # the guard asks for it instead
+    guard = os.getpid()
     if worker := os.fork():
         _guard(parent, worker, replies)
+    die_with_parent(guard)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     _serve(requests, replies)
 
@@ -89,9 +92,9 @@ def _create_scorer(setup: dict[str, Any]) -> Any:
         from rljob_worker.rewards.verifier import MathVerifier
 
         return MathVerifier()
-    from rljob_worker.rewards.functions import UserFunction
+    from rljob_worker.rewards.functions import Job, UserFunction
 
-    function = UserFunction(setup["function"], setup["field"], setup["signature"], setup["args"], setup["tokenizer"])
+    function = UserFunction(setup["function"], setup["field"], setup["signature"], setup["args"], Job(**setup["job"]))
     if setup["row"]:
         function.check(setup["row"])
     return function

@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,14 +18,20 @@ _TRL = ("prompts", "completions", "completion_ids")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
+@dataclass(frozen=True)
+class Job:
+    """What a function may ask about the job."""
+
+    tokenizer: str | None  # a folder or a hub name, for samples that have text but no token ids
+    total_steps: int
+
+
 class UserFunction:
-    def __init__(
-        self, reference: str, field: str, signature: str | None, args: dict[str, Any], tokenizer: str | None
-    ) -> None:
+    def __init__(self, reference: str, field: str, signature: str | None, args: dict[str, Any], job: Job) -> None:
         self._function = load_attribute(reference, f"{field}.function")
         if inspect.isclass(self._function) or not callable(self._function):
             raise Misuse(f"{reference} is not a function. Name a function, or an object that can be called.")
-        self._args, self._tokenizer = args, tokenizer
+        self._args, self._job = args, job
         parameters = inspect.signature(self._function).parameters.values()
         self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
@@ -72,16 +79,18 @@ class UserFunction:
     def _trl_arguments(
         self, row: dict[str, Any], samples: list[dict[str, Any]], logged: dict[str, list[Any]]
     ) -> dict[str, Any]:
-        count = len(samples)
-        columns = {"answer": row["answer"]} | by_lower_case(row["columns"]) | row["columns"]
+        count, step = len(samples), max((sample["step"] for sample in samples), default=0)
+        columns = row["columns"] | by_lower_case(row["columns"])
+        if columns.get("answer") is None:
+            columns["answer"] = row["answer"]
         texts = [sample["text"] for sample in samples]
         as_turns = [[{"role": "assistant", "content": text}] for text in texts]
         return {
             **{name: [value] * count for name, value in columns.items() if name not in ("prompt", "completion")},
             "prompts": [row["prompt"]] * count,
             "completions": texts if isinstance(row["prompt"], str) else as_turns,
-            "completion_ids": [s["token_ids"] or _TokenizedOnUse(s["text"], self._tokenizer) for s in samples],
-            "trainer_state": SimpleNamespace(global_step=max((sample["step"] for sample in samples), default=0)),
+            "completion_ids": [s["token_ids"] or _TokenizedOnUse(s["text"], self._job.tokenizer) for s in samples],
+            "trainer_state": SimpleNamespace(global_step=step, max_steps=self._job.total_steps),
             "log_extra": lambda column, values: logged.update({column: list(values)}),
             "log_metric": lambda name, value: logged.update({name: [value] * count}),
         }
@@ -120,7 +129,7 @@ def _verl_arguments(row: dict[str, Any], text: str) -> dict[str, Any]:
         "data_source": columns.get("data_source") or row["source"],
         "solution_str": text,
         "ground_truth": rule.get("ground_truth", row["answer"]) if isinstance(rule, dict) else row["answer"],
-        "extra_info": columns | row["columns"] if extra is None else extra,
+        "extra_info": row["columns"] | columns if extra is None else extra,
     }
 
 

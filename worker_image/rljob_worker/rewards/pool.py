@@ -9,6 +9,7 @@ from typing import Any
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.machine import usable_cpus
 from rljob_worker.records import Row, Sample
+from rljob_worker.rewards.functions import Job
 from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.process import Lost, RewardProcess
 
@@ -21,11 +22,11 @@ _MAX_PROCESSES = 4
 class ProcessPool:
     """A plain function has a process to itself for each call. The calls of an async one share a process."""
 
-    def __init__(self, spec: RewardSpec, field: str, tokenizer: str | None = None, row: Row | None = None) -> None:
+    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None) -> None:
         """With a row, starting also checks that the function's parameters can be filled from it."""
         self._spec = spec
         self._setup = {"type": spec.type, "function": spec.function, "signature": spec.signature, "args": spec.args}
-        self._setup |= {"field": field, "tokenizer": tokenizer, "row": vars(row) if row else None}
+        self._setup |= {"field": field, "job": vars(job), "row": vars(row) if row else None}
         self._processes: list[RewardProcess] = []
         self._idle: list[RewardProcess] = []
         self._first: RewardProcess | None = None

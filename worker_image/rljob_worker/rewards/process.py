@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +38,6 @@ class RewardProcess:
         self._writer = ThreadPoolExecutor(1, "reward-requests")
         self.ended: str | None = None
         self._started = self._send(setup)
-        self._started.set_running_or_notify_cancel()  # many calls wait for it, and none may cancel it
         threading.Thread(target=self._read, name="reward-replies", daemon=True).start()
 
     async def ready(self) -> dict[str, Any]:
@@ -58,7 +57,7 @@ class RewardProcess:
                 self._writer.shutdown(wait=False)
             waiting, self._waiting = self._waiting, {}
         for future in waiting.values():
-            _resolve(future, {"ended": cause})
+            future.set_result({"ended": cause})
 
     def close(self) -> None:
         self.stop()
@@ -66,7 +65,7 @@ class RewardProcess:
 
     async def _reply(self, future: Future[dict[str, Any]], timeout: float, limit: str) -> dict[str, Any]:
         with suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.shield(asyncio.wrap_future(future)), timeout)
+            await asyncio.wait_for(asyncio.wrap_future(future), timeout)
         # Asked of the future itself: the event loop may have been too busy to see a reply that came in time.
         if not future.done():
             self.stop(f"it timed out after {timeout:g} s {limit}, and its process was killed")
@@ -79,6 +78,7 @@ class RewardProcess:
 
     def _send(self, message: dict[str, Any]) -> Future[dict[str, Any]]:
         future: Future[dict[str, Any]] = Future()
+        future.set_running_or_notify_cancel()  # so that giving up the wait leaves it alone
         with self._lock:
             if self.ended is not None:
                 raise Lost(self.ended)
@@ -109,11 +109,6 @@ class RewardProcess:
                 with self._lock:
                     future = self._waiting.pop(reply["id"], None)
                 if future is not None:
-                    _resolve(future, reply)
+                    future.set_result(reply)
         self.stop(cause)
         self._process.wait()
-
-
-def _resolve(future: Future[dict[str, Any]], reply: dict[str, Any]) -> None:
-    with suppress(InvalidStateError):
-        future.set_result(reply)

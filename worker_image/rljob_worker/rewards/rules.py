@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.records import Row, Sample
+from rljob_worker.rewards.functions import Job
 from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.pool import ProcessPool
 from rljob_worker.rewards.total import error_key
@@ -31,7 +32,7 @@ class _Scorer(Protocol):
 class _Rule:
     """One reward, and the record of its errors."""
 
-    def __init__(self, spec: RewardSpec, field: str, tokenizer: str | None, row: Row | None) -> None:
+    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None) -> None:
         self.spec, self._field = spec, field
         self.scorer: _Scorer
         if spec.type == "http":
@@ -39,7 +40,7 @@ class _Rule:
 
             self.scorer = RewardService(spec)
         else:
-            self.scorer = ProcessPool(spec, field, tokenizer, row)
+            self.scorer = ProcessPool(spec, field, job, row)
         self._errors = self._failed_groups = 0
         self._has_worked = False
 
@@ -78,13 +79,15 @@ class RuleRewards:
     """`tokenizer_folder` is for samples that have text but no token ids. `row` is checked against the functions."""
 
     def __init__(
-        self, specs: Sequence[RewardSpec], tokenizer_folder: Path | str | None = None, row: Row | None = None
+        self,
+        specs: Sequence[RewardSpec],
+        tokenizer_folder: Path | str | None = None,
+        total_steps: int = 1,
+        row: Row | None = None,
     ) -> None:
-        tokenizer = str(tokenizer_folder) if tokenizer_folder else None
+        job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps)
         self._rules = [
-            _Rule(spec, f"spec.rewards[{index}]", tokenizer, row)
-            for index, spec in enumerate(specs)
-            if spec.type != "model"
+            _Rule(spec, f"spec.rewards[{index}]", job, row) for index, spec in enumerate(specs) if spec.type != "model"
         ]
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, float | None]]:

@@ -45,8 +45,8 @@ class RewardService:
         return {"Authorization": f"Bearer {token}"}
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
-        body = {"prompt": row.prompt, "completions": [sample.text for sample in samples]}
-        body |= {"answer": row.answer, "columns": row.columns}
+        texts = [sample.text for sample in samples]
+        body = {"prompt": row.prompt, "completions": texts, "answer": row.answer, "columns": row.columns}
         attempt = 0
         while True:
             try:

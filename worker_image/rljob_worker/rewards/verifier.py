@@ -14,7 +14,10 @@ _MARKED = re.compile(r"####[ \t]*([-+$(\\]*[\d.][^\n]*|\\[^\n]*)")
 _WORD = re.compile(r"(?<![\\\w{])[A-Za-z]{2,}")
 _DELIMITED = re.compile(r"\\boxed|\\fbox|\\\(|\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 _SCIENTIFIC = re.compile(r"([-+]?[\d.]+)[eE]\+?(-?)0*(\d+)")
-_LEADING_ZEROS = re.compile(r"(?<![\w.,])(?<!,\})0+(?=\d)")
+_THOUSANDS = re.compile(r"(?<=\d)(?:,\\!|\\,|\{,\})(?=\d{3}(?!\d))")
+_LEADING_ZEROS = re.compile(r"(?<![\w.,])(?<![\d\\] )0+(?=\d)")
+# Formulas are kept and other dollar signs go, or the library would take `$4 + $2` for the formula `4 +`.
+_FORMULA_OR_CURRENCY = re.compile(r"(\\\$|\$\$|\$(?:[^\d$<][^$]*|\d(?:[^$\n]*[^$\s])?)\$(?![\d<]))|\$")
 
 
 class MathVerifier:
@@ -40,7 +43,8 @@ def _is_right(answer: str, completion: str) -> bool:
     completion = completion.strip()
     if completion == final:
         return True
-    given = _parse(completion, bare=_is_bare(completion) and not _WORD.search(completion) and ":" not in completion)
+    is_formula = any(mark in completion for mark in "\\^") and not _WORD.search(completion)
+    given = _parse(completion, bare=is_formula and _is_bare(completion))
     return bool(math_verify.verify(expected, given, timeout_seconds=None, raise_on_error=True))
 
 
@@ -62,7 +66,9 @@ def _is_bare(text: str) -> bool:
 
 def _parse(text: str, bare: bool) -> list[Any]:
     """Outside of delimiters the library finds only plain numbers, and would read 2\\sqrt{3} as 2."""
-    text = _LEADING_ZEROS.sub("", text)
+    text = _LEADING_ZEROS.sub("", _THOUSANDS.sub("", text))
     if bare:
         text = "$" + text.removesuffix(".").replace("\\$", "").replace("$", "") + "$"
+    else:
+        text = _FORMULA_OR_CURRENCY.sub(r"\1", text)
     return list(math_verify.parse(text, parsing_timeout=None, raise_on_error=True))
