@@ -119,8 +119,10 @@ def test_the_shuffle_favours_no_order():
 
 
 def test_memory_does_not_grow_with_the_rows():
+    row = {"prompt": "x", "notes": "y" * 1000}  # so that the smaller file fills the read buffers too
+
     def peak(rows):
-        spec, tokenizer = spec_for(write_lines("a.jsonl", [{"prompt": "x" * 200}] * rows)), tiny_tokenizer(chat=False)
+        spec, tokenizer = spec_for(write_lines("a.jsonl", [row] * rows)), tiny_tokenizer(chat=False)
         tracemalloc.start()
         try:
             Schedule(load_data(spec, tokenizer, 512).train, spec).batch(0)
