@@ -9,7 +9,7 @@ from tests.support.tiny import plain_model
 
 # The steps that it gets, and what its last held-out evaluation must show.
 TASKS = {
-    "sft": (10, lambda first, last: last["eval/loss"] < first["eval/loss"] / 2),
+    "sft": (10, lambda first, last: last["eval/held/perplexity"] < 2 < first["eval/held/perplexity"]),
     "dpo": (6, lambda first, last: last["eval/loss"] < 0.4 and last["eval/held/accuracy"] == 1),
     "rewardModel": (6, lambda first, last: last["eval/loss"] < 0.4 and last["eval/held/accuracy"] == 1),
     "grpo": (15, lambda first, last: first["eval/reward"] < 0.65 and last["eval/reward"] > 0.8),

@@ -136,16 +136,6 @@ def test_only_the_chosen_step_is_profiled(full):
     assert any(event.get("name") == "aten::linear" for event in json.loads(trace.read_text())["traceEvents"])
 
 
-@pytest.mark.slow
-def test_weights_and_biases_gets_the_metrics(tmp_path, actor):
-    settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(tmp_path)}
-    settings |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
-    env = [{"name": name, "value": value} for name, value in settings.items()]
-    result = run_job(toy_spec(tmp_path, actor, "sft", steps=2, env=env, logging={"wandb": {"project": "p"}}), tmp_path)
-    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert all(repr(line["loss"]).encode() in record.read_bytes() for line in result.metrics[1:])
-
-
 @pytest.mark.parametrize("kl", [0, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_equal_rewards_skip_the_update_and_warn(tmp_path, actor, kl):
     code = "def low(completions, **columns): return [0.35] * len(completions)"

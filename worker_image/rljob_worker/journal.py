@@ -44,5 +44,7 @@ class Journal:
 
 def _step_times(metrics: Metrics) -> Metrics:
     seconds = (metrics["time/train"] or 0) + (metrics.get("time/publish") or 0)
-    waited = metrics.get("time/rollouts")
-    return {"step_seconds": seconds} | ({} if waited is None else {"time/waiting_share": waited / seconds})
+    times: Metrics = {"step_seconds": seconds}
+    if waited := metrics.get("time/rollouts"):
+        times["time/waiting_share"] = waited / seconds
+    return times
