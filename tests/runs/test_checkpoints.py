@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import weakref
 from contextlib import closing, contextmanager
 
 import pytest
@@ -12,6 +13,7 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
 from rljob_api.validation import parse_job
 from rljob_worker.checkpoints import manager
+from rljob_worker.checkpoints.tensors import snapshot
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
@@ -169,6 +171,12 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(t
         assert checkpoints_of(tmp_path) == []
         trained_on.set()
     assert train(tmp_path, 1, 1)[0] == 1
+
+
+def test_the_copy_in_host_memory_is_freed_without_waiting_for_the_garbage_collector():
+    live = {"actor": {"weights": torch.zeros(4)}}
+    copy = weakref.ref(snapshot(live)["actor"]["weights"].untyped_storage())
+    assert copy() is None
 
 
 def test_checkpoints_come_by_the_clock_too(tmp_path, monkeypatch):

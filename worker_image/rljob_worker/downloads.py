@@ -43,4 +43,4 @@ def _bytes_moved() -> int:
     try:
         return int(psutil.Process().io_counters().write_chars)
     except (AttributeError, OSError, ValueError, psutil.Error):  # macOS and some sandboxes do not count by process
-        return int(psutil.net_io_counters().bytes_recv)
+        return network.bytes_recv if (network := psutil.net_io_counters()) else 0

@@ -27,9 +27,9 @@ def from_hub(source: ModelSource, field: str, patterns: list[str]) -> Path:
     except hub_errors.RevisionNotFoundError:
         problem = f"revision: {name} has no branch, tag or commit {revision}. Correct it, or leave it out."
     except (hub_errors.HFValidationError, hub_errors.HfHubHTTPError, hub_errors.LocalEntryNotFoundError) as error:
-        # A cache that transformers filled holds only the files that a model needs, which is enough.
+        # A cache that transformers filled lacks the small files that a model does not need, and will do.
         cached = getattr(error, "snapshot_path", None)
-        if cached and (_is_offline(error) or any(Path(cached).glob(patterns[0]))):
+        if cached and (_is_offline(error) or ("*.json" in patterns and Path(cached, "config.json").exists())):
             return Path(cached)
         if _is_offline(error):
             problem = f"path: {name} is not in the cache, and HF_HUB_OFFLINE is set. Cache it, or name a folder."

@@ -22,7 +22,7 @@ class StatusFiles:
         self._job["spec"].pop("env", None)  # an output folder gets passed around, and these may be secrets
 
     def write(self, old: JobStatus, new: JobStatus) -> None:
-        events = []
+        events: list[tuple[str, str, str, int | None]] = []
         if new.restarts > old.restarts:
             events.append(("Warning", "Restarting", new.message, old.progress.step))
         elif (new.phase, new.reason) != (old.phase, old.reason):

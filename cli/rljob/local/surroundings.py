@@ -61,8 +61,8 @@ def environment(manifest: Manifest, job: RLJob) -> tuple[dict[str, str], list[st
         entries = _referenced(manifest, source, absent)
         variables |= {f"{source.get('prefix') or ''}{key}": value for key, value in entries.items()}
     for index, variable in enumerate(job.spec.env):
-        if source := variable.get("valueFrom"):
-            for value in _referenced(manifest, source, absent).values():
+        if origin := variable.get("valueFrom"):
+            for value in _referenced(manifest, origin, absent).values():
                 variables[variable["name"]] = value
         else:
             variables[variable["name"]] = _expand(variable.get("value") or "", variables)

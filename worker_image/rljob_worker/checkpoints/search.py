@@ -24,7 +24,8 @@ class Search:
         if found := self._newest_whole(listed):
             return found
         committed = self.ranks.is_first and any(checkpoint.is_committed(self.store) for checkpoint in listed)
-        if listed and self.ranks.broadcast(ever_committed or committed):
+        was_whole_once = self.ranks.broadcast(ever_committed or committed)
+        if listed and was_whole_once:
             raise UserError(
                 f"No checkpoint in {self.store.location} is whole: {self._damage()}. Restore one from a backup, or "
                 f"remove {CHECKPOINTS}/ to train from the start.",

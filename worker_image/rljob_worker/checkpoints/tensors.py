@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, BinaryIO
 
 import torch.distributed as dist
@@ -82,7 +82,8 @@ def snapshot(state: dict[str, Any]) -> dict[str, Any]:
     options = StagingOptions(
         use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
     )
-    staged = DefaultStager(options).stage(state)
+    with closing(DefaultStager(options)) as stager:  # left open, it would hold on to the copy
+        staged = stager.stage(state)
     assert isinstance(staged, dict)
     return staged
 

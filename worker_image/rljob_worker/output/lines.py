@@ -3,6 +3,7 @@
 import bisect
 import json
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -49,7 +50,7 @@ def last_step(path: Path, at_most: int) -> int:
     """The newest step that has a line, or -1."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         if offset := _bisect(file, at_most + 1):
-            return int(_step_at(file, offset - 1))
+            return _step_at(file, offset - 1)
     return -1
 
 
@@ -57,9 +58,9 @@ def _bisect(file: BinaryIO, step: int) -> int:
     return bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=lambda offset: _step_at(file, offset))
 
 
-def _step_at(file: BinaryIO, offset: int) -> float:
+def _step_at(file: BinaryIO, offset: int) -> int:
     _seek_line(file, offset)
-    return next((step for step, _ in whole_lines(file)), float("inf"))
+    return next((step for step, _ in whole_lines(file)), sys.maxsize)
 
 
 def _seek_line(file: BinaryIO, offset: int) -> None:

@@ -41,9 +41,10 @@ class Routes:
         """Whoever has been polling the history gets a moment to fetch its end, and then the last samples."""
         if self._history_read_to is None:
             return
+        last = last_step(self._folder / METRICS, self._newest)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FOLLOWER_PATIENCE_SECONDS):
-                while self._history_read_to < self._state.report.step and not self._state.stopped:
+                while self._history_read_to < last and not self._state.stopped:
                     await asyncio.sleep(0.1)
                 await asyncio.sleep(1)
 
@@ -59,7 +60,7 @@ class Routes:
     async def _history(self, request: web.Request) -> web.Response:
         after = _step(request, "after", -1)
         lines = await asyncio.to_thread(read_steps, self._folder / METRICS, after + 1, self._newest, _MAX_HISTORY_LINES)
-        self._history_read_to = max(self._history_read_to or 0, lines[-1][0] if lines else after)
+        self._history_read_to = lines[-1][0] if lines else after
         return _json_list(lines)
 
     async def _samples(self, request: web.Request) -> web.Response:
