@@ -85,11 +85,11 @@ class DeepSpeedEngine(ParallelEngine):
         if self._piped:
             p2p._grid = self._mpu
 
-    def _run(self, work: Work) -> None:
+    def _run(self, work: Work, loss_scale: float = 1.0) -> None:
         self._activate()
         engine, layout = self._engine, self._grid.layout
         # DeepSpeed averages over ranks and a pipeline's micro-batches, where the losses must add up.
-        self._in_turn.start(work, layout.data * (len(work) if self._piped else 1))
+        self._in_turn.start(work, loss_scale * layout.data * (len(work) if self._piped else 1))
         if self._piped:
             engine.set_train_batch_size(len(work) * layout.data)
             engine.reset_activation_shape()
@@ -108,19 +108,22 @@ class DeepSpeedEngine(ParallelEngine):
 
     def _update(self, work: Work, learning_rate: float) -> float:
         set_learning_rate(self._adamw, learning_rate)
-        if self._progress.scales:
+        if isinstance(self._masters, PartitionedMasters):
             self._masters.set_loss_scale(self._progress.factor)
+            self._run(work)
+            return self._masters.last_norm()
         self._whole_norm = math.inf  # unless DeepSpeed finds no overflow, and goes on to AdamW
-        self._run(work)
-        return self._masters.last_norm() if isinstance(self._masters, PartitionedMasters) else self._whole_norm
+        self._run(work, self._progress.factor)
+        return self._whole_norm
 
     def _clip_whole_gradients(self) -> bool:
         masters = {name: self._masters.of[self._tensors[name]] for name in self._trained_names()}
         gradients = {name: master.grad for name, master in masters.items() if master.grad is not None}
         data, tensor = self._grid.layout.data, self._grid.layout.tensor
-        self._whole_norm = self._norm(gradients, lambda name: data * (1 if name in self._split_along else tensor))
+        scaled = self._norm(gradients, lambda name: data * (1 if name in self._split_along else tensor))
+        self._whole_norm = scaled / self._progress.factor
         if math.isfinite(self._whole_norm):
-            torch._foreach_div_(list(gradients.values()), self._clipping(self._whole_norm))
+            torch._foreach_div_(list(gradients.values()), self._progress.factor * self._clipping(self._whole_norm))
         return math.isfinite(self._whole_norm)
 
     def _read(self, name: str, kind: Kind) -> Tensor:

@@ -38,7 +38,7 @@ class WholeMasters:
     """Stage 0: every data-parallel rank has all of them."""
 
     def __init__(self, engine: Any, adamw: GuardedAdamW) -> None:
-        self._engine, self._adamw = engine, adamw
+        self._adamw = adamw
         masters = [master for group in adamw.param_groups for master in group["params"]]
         in_low_precision = [p for group in getattr(engine.optimizer, "fp16_groups", ()) for p in group]
         self.of = dict(zip(in_low_precision or masters, masters, strict=True))
@@ -50,9 +50,6 @@ class WholeMasters:
 
     def write(self, parameter: Tensor, kind: Kind, value: Tensor) -> None:
         self.read(parameter, kind).copy_(value)
-
-    def set_loss_scale(self, scale: float) -> None:
-        self._engine.optimizer.loss_scale_config.cur_scale = scale
 
 
 class PartitionedMasters:

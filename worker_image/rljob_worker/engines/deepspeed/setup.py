@@ -28,7 +28,9 @@ def join(grid: Grid) -> Any:
         raise UserError(f"DeepSpeed chose other devices than the job's. Set DS_ACCELERATOR={ranks.device.type} in env.")
     os.environ.update(RANK=str(ranks.rank), WORLD_SIZE=str(ranks.size), LOCAL_RANK=str(ranks.local_rank))
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or a CPU run would start by compiling it
-    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False, verbose=False)
+    deepspeed.init_distributed(
+        "nccl" if ranks.device.type == "cuda" else "gloo", auto_mpi_discovery=False, verbose=False
+    )
     return _groups_of(layout)
 
 
@@ -58,7 +60,7 @@ def configuration(replica: Replica, grid: Grid, dtype: torch.dtype) -> dict[str,
         "managed_gradient_accumulation": piped,
         "gradient_clipping": replica.model.optimizer.max_grad_norm if stage else 0.0,
         "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},  # the engine sets it before each update
+        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 1},  # the engine keeps the scale
         "data_types": {"grad_accum_dtype": "fp32"} if zero.get("stage", 0) > 1 else {},
         "pipeline": {"pipe_partitioned": False, "grad_partitioned": False, "activation_checkpoint_interval": 0},
     }
