@@ -9,12 +9,11 @@ import torch
 from torch.testing import assert_close
 
 from rljob_worker.batch import Batch
-from rljob_worker.modeling.loading import load_model
-from rljob_worker.modeling.network import Network
 from rljob_worker.modeling.packing import pack
 from rljob_worker.ranks import Ranks
 from tests.algorithms.toy import toy_spec
 from tests.engines.cases import Case
+from tests.modeling.networks import network_of
 from tests.support.jobs import read_rows, write_manifest
 from tests.support.manifests import rljob
 from tests.support.tiny import plain_logprobs, plain_model, random_groups, tiny_model
@@ -33,7 +32,7 @@ def check_packed_against_plain(folder, dtype, tolerance):
     plain = plain_model(folder)
     expected = torch.cat([plain_logprobs(plain, sequence) for group in GROUPS for sequence in group])
     expected.sum().backward()
-    network = Network(load_model(folder, "language", dtype).cuda(), "language")
+    network = network_of(folder, dtype=dtype).cuda()
     logprobs = network(pack(Batch.of(GROUPS), "language").to(torch.device("cuda"))).logprobs
     logprobs.sum().backward()
 

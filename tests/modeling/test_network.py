@@ -6,10 +6,11 @@ from torch.testing import assert_close
 
 from rljob_worker.batch import Batch
 from rljob_worker.modeling import attention, head, varlen
-from rljob_worker.modeling.loading import PACKABLE, load_model
-from rljob_worker.modeling.network import Network
+from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.outputs import Wants
+from rljob_worker.modeling.packing import pack, pad
 from rljob_worker.records import Tokens
+from tests.modeling.networks import network_of
 from tests.support.tiny import VOCABULARY, completed, plain_logprobs, plain_model, random_groups, tiny_model
 
 GROUPS = [
@@ -23,8 +24,8 @@ WINDOWED = {"mistral": {"sliding_window": 4}}
 
 
 def run(folder, kind="language", groups=GROUPS, temperature=1.0, **wants):
-    network = Network(load_model(folder, kind, torch.float32), kind, temperature)
-    return network, network(network.lay_out(Batch.of(groups)), Wants(**wants))
+    network = network_of(folder, kind, temperature)
+    return network, network((pack if network.packs else pad)(Batch.of(groups), kind), Wants(**wants))
 
 
 def gradients(model):
@@ -88,9 +89,8 @@ def test_entropy_and_logit_range_over_several_chunks(tmp_path, monkeypatch):
     assert_close(gradients(network.model), gradients(plain), atol=1e-4, rtol=1e-4)
 
 
-def test_a_shared_prompt_is_computed_once_and_nothing_is_padded(tmp_path):
-    network, _ = run(tiny_model(tmp_path))
-    inputs = network.lay_out(Batch.of(random_groups([(20, 5, 6, 7), (3, 2)])))
+def test_a_shared_prompt_is_computed_once_and_nothing_is_padded():
+    inputs = pack(Batch.of(random_groups([(20, 5, 6, 7), (3, 2)])), "language")
     assert inputs.tokens.shape == (1, 20 + 4 + 5 + 6 + 3 + 1)  # a sequence's last token predicts nothing
 
 

@@ -16,6 +16,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.batch import Batch
 from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
 from rljob_worker.engines.create import create_engine
+from rljob_worker.modeling.loading import can_pack
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
@@ -51,6 +52,9 @@ class Models:
             reporter.progress(f"loading the {replica.name} model")
             config = EngineConfig(replica, folder, _head(spec, replica), tokens, spec.seed, temperature)
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
+            if replica.trained and not can_pack(engine.model_config):
+                kind = engine.model_config.model_type
+                reporter.warn(f"{replica.field}: a {kind} model cannot be packed, so it runs padded and more slowly.")
             if replica.offloaded:
                 engine.offload()
             loaded[replica.name] = LoadedModel(replica, engine, folder)

@@ -29,16 +29,6 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def load_model(folder: Path, head: Head, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """The whole model on the CPU, without dropout. A head that the folder lacks starts from torch's random state."""
-    config = with_head(load_config(folder, trust_remote_code), head)
-    with explained(folder, "weights"):
-        model = model_class(head).from_pretrained(
-            folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
-        )
-    return model.eval()
-
-
 def model_class(head: Head) -> Any:
     return transformers.AutoModelForCausalLM if head == "language" else transformers.AutoModelForSequenceClassification
 

@@ -4,11 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rljob_worker.batch import Batch
 from rljob_worker.modeling.head import language_outputs, outputs_from_logits
 from rljob_worker.modeling.loading import can_pack
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
-from rljob_worker.modeling.packing import Pack, pack, pad
+from rljob_worker.modeling.packing import Pack
 
 
 class Network(nn.Module):
@@ -20,9 +19,6 @@ class Network(nn.Module):
         self.head = head
         self.temperature = temperature
         self.packs = can_pack(model.config)
-
-    def lay_out(self, micro_batch: Batch) -> Pack:
-        return (pack if self.packs else pad)(micro_batch, self.head)
 
     def forward(self, inputs: Pack, wants: Wants = LOGPROBS_ONLY) -> Outputs:
         if self.head == "language" and not self.packs:

@@ -1,0 +1,9 @@
+import torch
+
+from rljob_worker.modeling.loading import attention_argument, load_config, model_class
+from rljob_worker.modeling.network import Network
+
+
+def network_of(folder, head="language", temperature=1.0, dtype=torch.float32):
+    model = model_class(head).from_pretrained(folder, dtype=dtype, **attention_argument(load_config(folder)))
+    return Network(model.eval(), head, temperature)
