@@ -39,7 +39,7 @@ class Display:
         )
         self._task = self._bar.add_task("starting", total=None, detail="")
         self._said: set[str] = set()
-        self._shown_step: int | None = None
+        self._shown_step = run.start.checkpoint_step or (run.spec.resume_from and run.spec.resume_from.step) or -1
         self._restarts = 0
         self._first_seen: tuple[int, float] | None = None
         self._seconds_a_step, self._timed_step = 0.0, -1
@@ -79,8 +79,6 @@ class Display:
             if progress.activity:
                 self.say(progress.activity)
             return
-        if self._shown_step is None:
-            self._shown_step = progress.step - 1 if self._run.start.resumes or self._run.spec.resume_from else -1
         self._shown_step = min(self._shown_step, progress.step)
         for step, line in read_steps(self._run.live_folder / METRICS, self._shown_step + 1, progress.step):
             metrics, self._shown_step = json.loads(line), step

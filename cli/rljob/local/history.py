@@ -33,7 +33,7 @@ class Start:
     uid: str
     attempt: int = 0
     finished: bool = False
-    resumes: bool = False
+    checkpoint_step: int = 0  # of the newest one that was committed
 
 
 @contextmanager
@@ -65,16 +65,16 @@ def begin(store: Store, manifest: Manifest, job: RLJob) -> Start:
         refuse_foreign_files(store, RESULTS if store.exists(SETTINGS) else (*RESULTS, EVENTS, STATUS))
     else:
         finished = record.finished and (store.exists(MODEL) or not job.spec.algorithm.trains)
-        resumes = any(checkpoint.is_committed(store) for checkpoint in list_checkpoints(store))
-        has_results = record.finished or resumes or record.checkpoint_step or any(map(store.exists, (MODEL, EXPORTS)))
+        saved = next((checkpoint.step for checkpoint in list_checkpoints(store) if checkpoint.is_committed(store)), 0)
+        has_results = record.finished or saved or record.checkpoint_step or any(map(store.exists, (MODEL, EXPORTS)))
         changes = _changes(_read_settings(store, record.name), settings, finished)
         if (changes or finished) if record.rehearsal else (changes and not has_results):
             for name in (*RESULTS, EVENTS, STATUS, RECORD):
                 store.remove(name)
         elif changes:
-            raise ManifestError(_explain(store, changes, finished, resumes))
+            raise ManifestError(_explain(store, changes, finished, bool(saved)))
         else:
-            start = Start(record.uid, record.attempt + 1, finished, resumes)
+            start = Start(record.uid, record.attempt + 1, finished, saved)
     if not start.finished:
         store.write(SETTINGS, json.dumps(settings, indent=2).encode())
     return start
