@@ -27,10 +27,6 @@ class OwnNode:
 
 class NamedCluster:
     def __init__(self, kubeconfig: str, folder: Path) -> None:
-        self._registry = os.environ.get("RLJOB_E2E_REGISTRY") or pytest.fail(
-            "RLJOB_E2E_KUBECONFIG needs RLJOB_E2E_REGISTRY, a place that the cluster can pull images from."
-        )
-        self._builder = builder(os.environ.get("RLJOB_E2E_BUILDER", "docker"))
         self.cluster = Cluster(folder / "kubeconfig")
         # A copy of one context, so that switching contexts during a run cannot move the tests elsewhere.
         context = os.environ.get("RLJOB_E2E_CONTEXT", "")
@@ -38,8 +34,12 @@ class NamedCluster:
         self.cluster.kubeconfig.write_text(self.cluster.kubectl(*view).stdout)
 
     def publish(self, name: str, dockerfile: Path, context: Path = ROOT, **arguments: str) -> str:
-        image = self._builder.build(f"{self._registry}/{name}", dockerfile, context, **arguments)
-        self._builder.push(image)
+        registry = os.environ.get("RLJOB_E2E_REGISTRY") or pytest.fail(
+            "Set RLJOB_E2E_REGISTRY to a place that the cluster can pull images from."
+        )
+        tool = builder(os.environ.get("RLJOB_E2E_BUILDER", "docker"))
+        image = tool.build(f"{registry}/{name}", dockerfile, context, **arguments)
+        tool.push(image)
         return image
 
     def provide_storage(self) -> None:

@@ -26,10 +26,9 @@ def test_submit_logs_download_and_the_dashboard_in_its_pod(release, tiny_team, t
         return cluster.run(sys.executable, "-m", "rljob", *arguments, "-n", team.namespace, timeout=1200).stdout
 
     (tmp_path / "local.py").write_text("def half(completions, **_):\n    return [0.5] * len(completions)\n")
-    # The model is the working directory of the pod, which here would be the manifest's folder.
     manifest = tiny_job("seen", "grpo", rewards=[{"type": "python", "function": "local:half", "concurrency": 1}])
     (tmp_path / "job.yaml").write_text(json.dumps(manifest))
-    assert "Succeeded" in rljob("submit", tmp_path / "job.yaml", "--set=models.actor.path=/work", "--follow")
+    assert "Succeeded" in rljob("submit", tmp_path / "job.yaml", "--follow")
     log = rljob("logs", "seen", "--follow")
     assert log.split() == team.kubectl("logs", "seen-trainer-0-0").stdout.split()
 

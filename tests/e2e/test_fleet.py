@@ -13,7 +13,13 @@ STEPS = ROWS // BATCH_SIZE
 
 def scale(job, replicas):
     job.team.kubectl("scale", "rljob", job.name, f"--replicas={replicas}")
-    job.until(f"{replicas} servers", lambda status: status["readyReplicas"] == len(job.pods("generation")) == replicas)
+
+    def scaled(status):
+        # The pods of servers that failed stay, for their logs.
+        alive = [pod for pod in job.pods("generation") if pod["status"]["phase"] != "Failed"]
+        return status["readyReplicas"] == len(alive) == replicas
+
+    job.until(f"{replicas} servers", scaled)
     job.trains_on()
 
 
@@ -38,7 +44,7 @@ def test_a_fleet_that_is_scaled_and_broken_loses_no_row(tiny_team, tmp_path):
     broken = job.ready_pods("generation")
     for pod, action in zip(broken, ("kill-in-transfer", "kill", "freeze"), strict=True):
         # The script may go down with the container, so its exit code says nothing.
-        result = tiny_team.run_script(pod, "signal_server.py", action, check=False, timeout=PATIENCE_SECONDS)
+        result = tiny_team.run_script(pod, "signal_worker.py", action, check=False, timeout=PATIENCE_SECONDS)
         assert result.stdout == f"{action}\n", result.stderr
         job.trains_on(1)
     job.until("three new servers", lambda _: len(set(job.ready_pods("generation")) - set(broken)) == 3)

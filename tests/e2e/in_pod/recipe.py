@@ -12,6 +12,6 @@ def letters(completions, **columns):
 
 def linger(step):
     """Keeps the job running, ever slower, until the test is done with it. A fixed pace would race the test."""
-    deadline = time.monotonic() + step / 4
+    deadline = time.monotonic() + step / 8
     while time.monotonic() < deadline and not HURRY.exists():
         time.sleep(0.1)

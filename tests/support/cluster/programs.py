@@ -24,7 +24,6 @@ _PACKAGES = {
     "kube-proxy": f"kubernetes-server {_KUBERNETES}",
     "kubectl": f"kubernetes-client {_KUBERNETES}",
     "helm": "kubernetes-helm",
-    "promtool": "prometheus",
     "weed": "seaweedfs",
 }
 
