@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pydantic_core
 
@@ -204,6 +204,10 @@ def _line_after(file: BinaryIO, offset: int) -> bytes:
 class _CurveReader:
     """Reads only what was appended since the last time. A restart replaces the file, and then it starts over."""
 
+    _offset: int
+    _last_line: bytes
+    _view: Json
+
     def __init__(self, metrics: Path) -> None:
         self._metrics, self._lock = metrics, threading.Lock()
         self._start_over()
@@ -232,8 +236,7 @@ class _CurveReader:
                 return
 
     def _start_over(self) -> None:
-        self._curves, self._offset, self._last_line = Curves(_MAX_POINTS), 0, b""
-        self._view: dict[str, Any] = {}
+        self._curves, self._offset, self._last_line, self._view = Curves(_MAX_POINTS), 0, b"", {}
 
 
 _reader = functools.lru_cache(maxsize=_OPEN_JOBS)(_CurveReader)

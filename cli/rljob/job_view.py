@@ -111,7 +111,8 @@ def _number(value: float | None) -> str:
 
 def _duration(seconds: float) -> str:
     """Its two largest units, as in 3h12m."""
-    parts, rest = [], max(round(seconds), 0)
+    parts: list[str] = []
+    rest = max(round(seconds), 0)
     for unit, size in _UNITS:
         count, rest = divmod(rest, size)
         if count or parts:

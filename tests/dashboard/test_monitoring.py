@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import urllib.request
 
 import pytest
@@ -15,7 +16,7 @@ from rljob_operator.names import Key
 from tests.algorithms.toy import toy_spec
 from tests.operator.harness import CHART
 from tests.support.cluster.client import run
-from tests.support.cluster.programs import program
+from tests.support.cluster.programs import program, unavailable
 from tests.support.jobs import start_job
 from tests.support.tiny import tiny_model
 
@@ -28,7 +29,9 @@ def render(*arguments):
 
 
 def promtool(*arguments):
-    return run(program("promtool"), *arguments).stdout
+    # conda-forge's Prometheus comes without it.
+    path = shutil.which("promtool") or unavailable("promtool is not on the PATH; Debian's `prometheus` package has it")
+    return run(path, *arguments).stdout
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +92,7 @@ def test_each_alert_fires_when_it_should_and_only_then(rules):
     tests = [
         {
             "name": f"{alert} on {values}",
+            "interval": "1m",
             "input_series": [{"series": series, "values": values}],
             "promql_expr_test": [
                 {

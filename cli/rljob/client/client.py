@@ -84,7 +84,7 @@ class Client:
         return Job(self._kube, stored)
 
     def _apply_job(self, job: Json, dry_run: bool = False) -> Json:
-        query = {"dryRun": "All" if dry_run else None, "fieldValidation": "Strict"}
+        query: Json = {"dryRun": "All" if dry_run else None, "fieldValidation": "Strict"}
         try:
             if "name" in job["metadata"]:
                 return self._apply(job, **query)

@@ -8,6 +8,7 @@ import base64
 import glob
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -65,16 +66,16 @@ class _Packer:
             for section in ("data", "binaryData")
             for key in config_maps.get(name, {}).get(section) or {}
         }
-        # A ConfigMap in the cluster, or an image of the user's, may hold what is not here.
+        # A ConfigMap in the cluster, or a volume of the template's, may hold what is not here.
         self._all_is_here = set(job.spec.files) <= set(config_maps) and not job.spec.trainer.template
 
     def add_data(self, field: str, source: DataSource) -> None:
         if source.is_url or source.path.startswith("/") or any(Path(key).match(source.path) for key in self._provided):
             return
-        pattern = str(Path(source.path).expanduser())
+        pattern = os.path.expanduser(source.path)
         names = (
             [pattern]
-            if (self._folder / pattern).exists()
+            if os.path.exists(self._folder / pattern)
             else glob.glob(pattern, root_dir=self._folder, recursive=True)
         )
         files = [self._folder / name for name in sorted(names)]
@@ -101,8 +102,8 @@ class _Packer:
         file = self._folder / relative
         if relative in self._provided or relative.startswith("/"):
             return
-        if not file.is_file():
-            if (file.with_suffix("") / "__init__.py").is_file():
+        if not os.path.isfile(file):
+            if os.path.isfile(file.with_suffix("") / "__init__.py"):
                 raise self._package_error(field, module)
             if module.endswith(".py") and self._all_is_here:
                 raise ManifestError(f"spec.{field}: `{module}` does not exist in {self._folder}. Correct it.")
@@ -112,7 +113,8 @@ class _Packer:
             self._set(field, f"{_key(file.name)}:{attribute}")
 
     def refuse_local_model(self, field: str, model: ModelSource) -> None:
-        if model.path and not model.path.startswith("/") and (self._folder / Path(model.path).expanduser()).is_dir():
+        relative = model.path and not model.path.startswith("/")
+        if relative and os.path.isfile(self._folder / os.path.expanduser(f"{model.path}/config.json")):
             raise ManifestError(f"spec.{field}.path: `{model.path}` is a folder on this machine. {_ELSEWHERE}")
 
     def finish(self) -> tuple[Json, Json | None]:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, groupby
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 MAX_METRICS = 96
 SPARKLINE_POINTS = 32
@@ -35,7 +35,8 @@ class _Series:
             column[point] = pick(column[point], value) if before else value
 
     def resize(self, points: int) -> None:
-        for column in (self.counts, self.means, *self.extremes):
+        columns: list[array[Any]] = [self.counts, self.means, *self.extremes]
+        for column in columns:
             del column[points:]
             column.extend([0] * (points - len(column)))
 
@@ -143,7 +144,7 @@ class Curves:
         self._series[name].add(point, count, mean, low, high)
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and -_LARGEST < value < _LARGEST
 
 

@@ -59,7 +59,7 @@ def _manifest(call: Call) -> Json:
     metadata = {key: job["metadata"].get(key) for key in ("name", "namespace", "labels")}
     annotations = job["metadata"].get("annotations", {})
     metadata["annotations"] = {key: value for key, value in annotations.items() if key != _LAST_APPLIED}
-    shown = {key: job[key] for key in ("apiVersion", "kind") if key in job}
+    shown: Json = {key: job[key] for key in ("apiVersion", "kind") if key in job}
     shown |= {"metadata": {key: value for key, value in metadata.items() if value}, "spec": job["spec"]}
     return {"text": yaml.safe_dump(shown, sort_keys=False, allow_unicode=True, width=120)}
 

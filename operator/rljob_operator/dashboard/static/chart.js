@@ -92,7 +92,7 @@ function optionsOf(holder, now, setCursor) {
     legend: { show: false },
     scales: {
       x: { time: false, range },
-      y: { range: (_, low, high) => uPlot.rangeNum(low ?? 0, high ?? 1, 0.08, true) },
+      y: { range: (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.08, true) : [0, 1]) },
     },
     axes: [
       { ...axis, values, size: 24, space: 64, incrs: STEP_INCREMENTS, grid: { show: false } },
@@ -112,7 +112,13 @@ function optionsOf(holder, now, setCursor) {
       y: false,
       sync: { key: "steps", filters: { pub: (kind) => kind === "mousemove" || kind === "mouseleave" } },
       drag: { setScale: false, dist: 6 },
-      points: { size: (_, series) => (series % COLUMNS_PER_LINE === 1 ? 7 : 0), width: 0 },
+      move: (plot, left, top) => [left < 0 ? left : plot.valToPos(plot.data[0][plot.posToIdx(left)], "x"), top],
+      // The dot is on the step's own value, which is the one that is written out.
+      points: {
+        size: (_, series) => (series % COLUMNS_PER_LINE === 2 ? 7 : 0),
+        fill: (plot, series) => plot.series[series - 1].stroke?.(),
+        width: 0,
+      },
       bind: { dblclick: () => () => now.current.view.setZoom(null) },
     },
     hooks: {

@@ -21,7 +21,7 @@ export const tick = (value) => (tiny(value) ? exponential(value) : precise.forma
 export const count = (value) => (Number.isFinite(value) ? whole.format(value) : NONE);
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const seconds = (value) => (value < 1 ? `${number(1000 * value)} ms` : `${number(value)} s`);
+export const seconds = (value) => (value < 1 ? `${Math.round(1000 * value) || "< 1"} ms` : `${number(value)} s`);
 
 export function duration(total) {
   if (!Number.isFinite(total)) return NONE;

@@ -3,7 +3,7 @@ import { html, useEffect, useRef, useState } from "./vendor/htm-preact.js";
 import { jobPath, useJobs } from "./api.js";
 import { MAX_COMPARED, compareLink, jobKey } from "./compare.js";
 import { age, clock, count, duration, number, plural } from "./format.js";
-import { Badge, Empty, Loaded, Notice, Progress, Sparkline, Stat } from "./parts.js";
+import { Badge, Empty, Loaded, Message, Notice, Progress, Sparkline, Stat } from "./parts.js";
 import { setQuery, useTitle } from "./router.js";
 
 const PAGE_SIZE = 50;
@@ -11,8 +11,9 @@ const PHASES = ["Running", "Starting", "Restarting", "Pending", "Suspended", "Fa
 
 const sum = (jobs, value) => jobs.reduce((total, job) => total + value(job), 0);
 const finished = (job) => job.phase === "Succeeded" || job.phase === "Failed";
-const unfinishedThenNewest = (a, b) =>
-  finished(a) - finished(b) || Date.parse(b.created) - Date.parse(a.created) || a.name.localeCompare(b.name);
+const idleness = (job) => (finished(job) ? 2 : Number(job.phase === "Suspended"));
+const activeThenNewest = (a, b) =>
+  idleness(a) - idleness(b) || Date.parse(b.created) - Date.parse(a.created) || a.name.localeCompare(b.name);
 
 export function JobsPage({ query, viewer }) {
   useTitle("Jobs");
@@ -71,7 +72,7 @@ function Jobs({ jobs, query, viewer }) {
     const text = `${job.name} ${job.algorithm} ${job.model ?? ""} ${job.reason}`.toLowerCase();
     return words.every((word) => text.includes(word));
   });
-  const shown = found.filter((job) => !phase || job.phase === phase).sort(unfinishedThenNewest);
+  const shown = found.filter((job) => !phase || job.phase === phase).sort(activeThenNewest);
   const toggle = (key) => setChosen(chosen.includes(key) ? chosen.filter((each) => each !== key) : [...chosen, key]);
   const place = viewer.mode === "folders" ? "folders" : "namespaces";
   return html`
@@ -169,8 +170,9 @@ function Row({ job, chosen, toggle }) {
         <td class="figure">${duration(job.secondsLeft)}</td>
         <td>
           <span class="trend">
+            <span>${number(job.reward ?? job.loss)}</span>
             <${Sparkline} values=${job.sparkline} />
-            <span>${number(job.reward ?? job.loss)}${byLoss && html` <span class="muted">loss</span>`}</span>
+            ${byLoss && html`<small>loss</small>`}
           </span>
         </td>
         <td class="figure">${count(job.devices.total || null)}</td>
@@ -181,7 +183,7 @@ function Row({ job, chosen, toggle }) {
         <tr>
           <td></td>
           <td colspan="8">
-            <p class="cause ${job.phase === "Failed" ? "bad" : "waiting"}"><strong>${job.reason}</strong> ${job.message}</p>
+            <p class="cause ${job.phase === "Failed" ? "bad" : "waiting"}"><strong>${job.reason}</strong> <${Message} text=${job.message} /></p>
           </td>
         </tr>`}
     </tbody>`;

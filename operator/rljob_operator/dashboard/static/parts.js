@@ -19,6 +19,9 @@ const TONES = {
 export const tone = (state) => TONES[state] ?? "bad";
 export const Badge = ({ state }) => html`<span class="badge ${tone(state)}">${state}</span>`;
 
+/** A job's message, with what it puts in backticks set as code. */
+export const Message = ({ text }) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+
 export const Empty = ({ title, children }) => html`<div class="empty"><h2>${title}</h2>${children}</div>`;
 
 export const Notice = ({ kind = "bad", title, children }) => html`

@@ -20,6 +20,7 @@ function standardCharts(curves) {
     Object.keys(curves.series).filter((name) => pattern.test(name)).map((name) => line(name, name.replace(/^\w+\//, "")));
   const parts = matching(/^reward\/[^/]+$/);
   const scores = matching(/^eval\/(reward|accuracy|pass@\d+)$/);
+  const stale = curves.series.staleness?.mean.some(Boolean);
   return [
     ["Reward", [line("reward", "total"), ...(parts.length > 1 ? parts : [])]],
     ["Loss", [line("loss", "training"), exact(line("eval/loss", "evaluation"))]],
@@ -29,7 +30,7 @@ function standardCharts(curves) {
     ["Completion length", [line("completion_length")]],
     ["Tokens per second", [throughput(curves, "tokens", "trained"), throughput(curves, "completion_tokens", "generated")]],
     ["Gradient norm", [line("grad_norm")]],
-    ["Staleness", [line("staleness", "oldest"), line("staleness_mean", "mean")]],
+    ["Staleness", stale ? [line("staleness", "oldest"), line("staleness_mean", "mean")] : []],
     ["Learning rate", [exact(line("learning_rate"))]],
   ];
 }

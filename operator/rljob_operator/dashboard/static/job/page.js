@@ -3,7 +3,7 @@ import { html, useState } from "../vendor/htm-preact.js";
 import { jobPath, request, usePoll } from "../api.js";
 import { compareLink, jobKey } from "../compare.js";
 import { age, count, duration, number } from "../format.js";
-import { Badge, Loaded, Notice, Progress, Stat } from "../parts.js";
+import { Badge, Loaded, Message, Notice, Progress, Stat } from "../parts.js";
 import { useTitle } from "../router.js";
 import { Allocation } from "./allocation.js";
 import { Curves } from "./curves.js";
@@ -48,9 +48,9 @@ function Notices({ job }) {
   return html`
     ${job.troubled && html`
       <${Notice} kind=${failed ? "bad" : "waiting"} title=${job.reason}>
-        ${job.message} ${failed && lastFailure && html`<a href="#/${jobPath(job)}/logs">See the log</a>`}
+        <${Message} text=${job.message} /> ${failed && lastFailure && html`<a href="#/${jobPath(job)}/logs">See the log</a>`}
       <//>`}
-    ${(warnings ?? []).map((text) => html`<${Notice} kind="quiet" title="Warning">${text}<//>`)}`;
+    ${(warnings ?? []).map((text) => html`<${Notice} kind="quiet" title="Warning"><${Message} text=${text} /><//>`)}`;
 }
 
 function Figures({ job }) {
@@ -65,7 +65,7 @@ function Figures({ job }) {
       <${Stat} label="Time left" value=${duration(job.secondsLeft)}>${job.activity}<//>
       <${Stat} label=${byLoss ? "Loss" : "Reward"} value=${number(job.reward ?? job.loss)} />
       <${Stat} label="Devices in use" value=${count(inUse)}>${total > 0 && `of ${count(total)}`}<//>
-      <${Stat} label="Restarts" value=${count(job.restarts)}>${lastFailure && `last failure: ${lastFailure.reason}`}<//>
+      <${Stat} label="Restarts" value=${count(job.restarts)}>${job.restarts > 0 && lastFailure && `last failure: ${lastFailure.reason}`}<//>
       <${Stat} label="Checkpoint" value=${job.checkpointStep ? `step ${count(job.checkpointStep)}` : count(null)} />
     </dl>`;
 }

@@ -2,7 +2,7 @@
 import { html, useLayoutEffect, useRef } from "../vendor/htm-preact.js";
 import { jobPath, usePoll } from "../api.js";
 import { clock } from "../format.js";
-import { Badge, Empty, Loaded } from "../parts.js";
+import { Badge, Empty, Loaded, Message } from "../parts.js";
 import { setQuery } from "../router.js";
 
 const TERMINAL_CODES = /\x1b\[[0-9;?]*[A-Za-z]/g;
@@ -17,7 +17,10 @@ export function Events({ job }) {
             <tr>
               <td class="muted">${clock(event.time)}</td>
               <td><span class="badge ${event.type === "Warning" ? "waiting" : "quiet"}">${event.reason}</span></td>
-              <td>${event.message}${event.about && event.about !== job.name && html`<small>${event.about}</small>`}</td>
+              <td>
+                <${Message} text=${event.message} />
+                ${event.about && event.about !== job.name && html`<small>${event.about}</small>`}
+              </td>
             </tr>`)}
         </tbody>
       </table>

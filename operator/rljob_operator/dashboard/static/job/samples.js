@@ -51,7 +51,7 @@ function Steps({ data, wanted }) {
         onInput=${(event) => go(event.target.valueAsNumber)} />
       <button aria-label="Later step" disabled=${position >= max} onClick=${() => go(position + 1)}>›</button>
       <h2>Step ${count(data.step)}</h2>
-      <span class="muted">${shown}${plural(lines.length, "sample")}</span>
+      <span class="muted">${shown}${plural(lines.length, "sample")} · green is above its prompt's mean</span>
       <label class="inline end">
         <input type="checkbox" checked=${!wanted} onChange=${() => setQuery("step", wanted ? null : data.step)} />
         Follow the newest step
