@@ -107,7 +107,7 @@ class JobStatus(_Part):
     restarts: int = Field(0, description="How often the trainer was restarted, after failures and preemptions.")
     failures: int = Field(0, description="The trainer's failures, which count against backoffLimit.")
     last_failure: Failure | None = Field(None, description="The trainer's last failure. Its pods are kept.")
-    replicas: int = Field(0, description="Generation servers that exist.")
+    replicas: int = Field(0, description="Generation servers that exist or are being made.")
     ready_replicas: int = Field(0, description="Generation servers that answer.")
     selector: str | None = Field(None, description="Selects the generation pods, for a HorizontalPodAutoscaler.")
     servers: list[ServerSlot] = Field([], description="The restarts of each generation server.")
@@ -116,6 +116,10 @@ class JobStatus(_Part):
     @property
     def finished(self) -> bool:
         return self.phase in (Phase.SUCCEEDED, Phase.FAILED)
+
+    def clone(self) -> "JobStatus":
+        """A deep copy, in a fraction of copy.deepcopy's time."""
+        return JobStatus.model_validate(self.model_dump())
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

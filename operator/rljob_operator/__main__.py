@@ -54,7 +54,9 @@ def _set_up_logging(config: Config) -> None:
 async def _run(config: Config, host: str | None) -> None:
     stopping = asyncio.Event()
     _stop_on_signals(stopping)
-    async with ApiClient(await load_credentials()) as connection, new_session() as session:
+    credentials = await load_credentials()
+    # The Lease has a connection of its own, so that a burst of jobs cannot keep it from being renewed.
+    async with ApiClient(credentials) as connection, ApiClient(credentials) as for_lease, new_session() as session:
         api, cache = Api(connection), Cache()
         if (key := await _connect(api, config, stopping)) is None:
             return
@@ -62,7 +64,7 @@ async def _run(config: Config, host: str | None) -> None:
         controller = Controller(api, cache, config, key, client)
         watcher = Watcher(api, cache, config, controller)
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        lease = Lease(api, config.namespace, config.name, identity, config.lease_seconds)
+        lease = Lease(Api(for_lease), config.namespace, config.name, identity, config.lease_seconds)
         server = web.AppRunner(application(cache, controller, client), access_log=None)
         await server.setup()
         await web.TCPSite(server, host, config.port).start()

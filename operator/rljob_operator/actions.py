@@ -16,7 +16,7 @@ from rljob_operator.pod import Pod
 from rljob_operator.requests import create, together
 
 # Requests at once for one job. It also bounds how many are wasted when a quota refuses them all.
-_BATCH = 16
+_BATCH = 8
 
 
 @dataclass(frozen=True)

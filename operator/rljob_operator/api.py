@@ -17,6 +17,8 @@ Object = dict[str, Any]
 
 PAGE_SIZE = 250
 _TIMEOUT_SECONDS = 30
+# More only add TLS handshakes, which are what a busy API server can least afford.
+_CONNECTIONS = 24
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 
 
@@ -53,6 +55,7 @@ class ApiError(Exception):
 
 async def load_credentials() -> client.Configuration:
     configuration = client.Configuration()
+    configuration.connection_pool_maxsize = _CONNECTIONS
     if os.environ.get("KUBERNETES_SERVICE_HOST") and not os.environ.get("KUBECONFIG"):
         config.load_incluster_config(configuration)
     else:

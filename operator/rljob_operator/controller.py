@@ -21,7 +21,7 @@ from rljob_operator.workers import WorkerClient
 
 log = logging.getLogger(__name__)
 
-_WORKERS = 32
+_WORKERS = 16
 _MAX_RETRY_SECONDS = 30
 
 

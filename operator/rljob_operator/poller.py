@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import random
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +12,7 @@ from pydantic import ValidationError
 
 from rljob_api.lifecycle import WorkerId
 from rljob_api.protocol import REPORT_ROUTE, Report
+from rljob_operator.api import Object
 from rljob_operator.cache import Cache
 from rljob_operator.dashboard.keeper import HistoryKeeper
 from rljob_operator.job import Job
@@ -20,7 +23,9 @@ from rljob_operator.workers import WorkerClient, WorkerError
 log = logging.getLogger(__name__)
 
 # A few jobs are asked often. Many are asked less often, which also bounds the status writes.
-_MIN_SECONDS, _MAX_SECONDS, _POLLS_PER_SECOND = 2, 10, 100
+_MIN_SECONDS, _MAX_SECONDS, _POLLS_PER_SECOND = 2, 12, 50
+# Copying a job's curves takes more requests and a larger write. What is not copied yet stays with the trainer.
+_COPIES_PER_SECOND = 10
 
 
 class Poller:
@@ -47,28 +52,31 @@ class Poller:
         return max(first, key=lambda pod: pod.worker.id.attempt, default=None)
 
     async def _follow(self, key: Key, uid: str) -> None:
-        problem = ""
+        problem, copied_at = "", -math.inf
         try:
             while (job := self._cache.jobs.get(key)) and job.uid == uid and (pod := self._leader(job)):
-                interval = min(max(len(self._following) / _POLLS_PER_SECOND, _MIN_SECONDS), _MAX_SECONDS)
-                # Uneven, so that jobs found together are not asked together for ever.
-                next_poll = asyncio.get_running_loop().time() + interval * random.uniform(0.8, 1)
+                began, jobs = time.monotonic(), len(self._following)
                 try:
-                    await self._poll(job, pod)
-                    problem = ""
+                    report = Report.model_validate_json(await self._client.fetch(pod, REPORT_ROUTE))
                 except (WorkerError, ValidationError) as error:
                     if not problem:
                         problem = str(error) if isinstance(error, WorkerError) else "its report cannot be read"
                         log.warning("%s: no progress report: %s", key, problem)
-                await asyncio.sleep(next_poll - asyncio.get_running_loop().time())
+                else:
+                    problem = ""
+                    self._deliver(job, pod.worker.id, report)
+                    if began >= copied_at + jobs / _COPIES_PER_SECOND or report.step == report.total_steps:
+                        copied_at = began
+                        await self._keeper.follow(_as_object(job), report, partial(self._client.fetch, pod))
+                interval = min(max(jobs / _POLLS_PER_SECOND, _MIN_SECONDS), _MAX_SECONDS)
+                # Uneven, so that jobs found together are not asked together for ever.
+                await asyncio.sleep(began + interval * random.uniform(0.8, 1) - time.monotonic())
         finally:
             await self._keeper.release(uid)
             self._following.discard(uid)
         self.follow(key)
 
-    async def _poll(self, job: Job, pod: Pod) -> None:
-        report = Report.model_validate_json(await self._client.fetch(pod, REPORT_ROUTE))
-        self._deliver(job, pod.worker.id, report)
-        metadata = {"namespace": job.names.namespace, "name": job.names.name, "uid": job.uid}
-        body = {**job.names.reference, "metadata": metadata, "status": job.status.as_json()}
-        await self._keeper.follow(body, report, partial(self._client.fetch, pod))
+
+def _as_object(job: Job) -> Object:
+    metadata = {"namespace": job.names.namespace, "name": job.names.name, "uid": job.uid}
+    return {**job.names.reference, "metadata": metadata, "status": job.status.as_json()}

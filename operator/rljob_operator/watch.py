@@ -69,11 +69,12 @@ class Watcher:
 
     async def audit(self) -> NoReturn:
         """Mends what the watches have missed, such as a deletion during a relist. Ends if one has gone deaf."""
-        suspects: dict[_Stream, int] = {}
+        scopes: list[str | None] = [*self._config.namespaces] or [None]
+        streams = [(kind, scope) for kind in (JOBS, PODS) for scope in scopes]
+        suspects: dict[_Stream, int] = {}  # each stream that missed something, with how much it had told by then
         while True:
             await asyncio.sleep(self._config.audit_seconds)
             try:
-                streams = [(kind, scope) for kind in (JOBS, PODS) for scope in self._config.namespaces or [None]]
                 heard = self._heard.copy()
                 missed = [stream for stream in streams if await self._compare(*stream)]
             except ApiError as error:
@@ -109,7 +110,7 @@ class Watcher:
         items = jobs if kind == JOBS else pods
         return {(item.key, item.uid): item.version for item in items if namespace in (None, item.key.namespace)}
 
-    async def _on_event(self, event: kopf.RawEvent, param: Any, **_: Any) -> None:
+    async def _on_event(self, *, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
         body: Object = dict(event["object"])
         key = _key(param, body)
         self._heard[param, key.namespace if self._config.namespaces else None] += 1

@@ -1539,7 +1539,7 @@ spec:
                     description: The attempt that it ended.
                     type: integer
               replicas:
-                description: Generation servers that exist.
+                description: Generation servers that exist or are being made.
                 type: integer
               readyReplicas:
                 description: Generation servers that answer.
@@ -1606,6 +1606,7 @@ spec:
                     additionalProperties:
                       type: string
             description: How the job is doing. The operator writes it.
+            x-kubernetes-map-type: atomic
         x-kubernetes-validations:
         - rule: self.metadata.name.size() <= 40 && self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
           message: 'metadata.name must be at most 40 lower-case letters, digits and hyphens, starting with a letter: it

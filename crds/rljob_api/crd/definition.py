@@ -94,9 +94,12 @@ def _spec() -> Schema:
 
 
 def _status() -> Schema:
-    status = structural(flat_schema(JobStatus)) | {"description": "How the job is doing. The operator writes it."}
+    status: Schema = structural(flat_schema(JobStatus)) | {
+        "description": "How the job is doing. The operator writes it."
+    }
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
-    return status
+    # It has one writer, so the API server need not track who owns each field. That was a quarter of a write's cost.
+    return status | {"x-kubernetes-map-type": "atomic"}
 
 
 def _immutable(section: Schema, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

@@ -44,7 +44,7 @@ def decide(
     retry_seconds: float = 5,
 ) -> Decision:
     """`retry_seconds` is the delay after a first failure. It doubles with each further one, up to 64 times."""
-    turn = Turn(spec, status.model_copy(deep=True), workers, now, retry_seconds)
+    turn = Turn(spec, status.clone(), workers, now, retry_seconds)
     if not turn.status.finished:
         note_progress(turn, plan)
         judge_attempt(turn, plan)
@@ -64,7 +64,7 @@ def decide(
 
 def refuse(ttl: int | None, status: JobStatus, workers: Sequence[Worker], now: float, cause: Cause) -> Decision:
     """The decision for a job whose spec cannot be read."""
-    turn = Turn(PodSettings.model_construct(ttl_seconds_after_finished=ttl), status.model_copy(deep=True), workers, now)
+    turn = Turn(PodSettings.model_construct(ttl_seconds_after_finished=ttl), status.clone(), workers, now)
     if not status.finished:
         # A job under way was accepted by an earlier release. That is no reason to throw its work away.
         under_way = status.attempt_start_time is not None or status.attempt > 0
@@ -109,8 +109,9 @@ def _conclude(turn: Turn) -> Decision:
         turn.wanted, status.progress.activity = set(), ""
         if status.condition("ServersReady"):
             turn.set_condition("ServersReady", False, Cause(status.phase, ""))
-    servers = [worker for worker in turn.of_role("generation") if worker.id in turn.wanted]
-    status.replicas, status.ready_replicas = len(servers), sum(worker.ready for worker in servers)
+    servers = {worker for worker in turn.wanted if worker.role == "generation"}
+    status.replicas = len(servers)
+    status.ready_replicas = sum(worker.ready for worker in turn.workers if worker.id in servers)
     wanted = turn.wanted | {worker.id for worker in turn.workers if _is_kept(status, worker)}
     abandoned = {worker.id for worker in turn.workers if turn.reached(worker.given_up_at)}
     expired = status.completion_time is not None and ttl is not None and turn.reached(status.completion_time + ttl)

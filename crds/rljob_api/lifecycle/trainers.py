@@ -70,7 +70,7 @@ def close_attempt(turn: Turn) -> None:
 def open_attempt(turn: Turn, obstacle: Obstacle | None) -> None:
     """Starts the next attempt, once the last has stopped and the delay is over."""
     status = turn.status
-    stopping = any([turn.may_be_running(worker) for worker in turn.of_role("trainer")])  # noqa: C419 (each sets a wake-up)
+    stopping = sum(turn.may_be_running(worker) for worker in turn.of_role("trainer"))
     if stopping or (status.retry_time is not None and not turn.reached(status.retry_time)):
         if status.phase is not Phase.RESTARTING:
             turn.enter(Phase.PENDING, Cause("Stopping", "Waiting for the last attempt's trainers to stop."))
@@ -109,7 +109,9 @@ def _current(turn: Turn) -> dict[int, Worker]:
 
 def _report(turn: Turn, attempt: int) -> Report | None:
     leader = next((worker for worker in turn.workers if worker.id == ("trainer", 0, attempt)), None)
-    return leader and ((leader.outcome and leader.outcome.report) or leader.report)
+    if leader is None:
+        return None
+    return (leader.outcome.report if leader.outcome else None) or leader.report
 
 
 def _troubles(turn: Turn, plan: Plan, trainers: dict[int, Worker]) -> dict[int, Outcome]:

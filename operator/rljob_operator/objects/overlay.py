@@ -14,9 +14,13 @@ def overlay(base: Any, top: Any, field: str = "") -> Any:
     A list of plain values, such as `args`, is replaced.
     """
     if isinstance(top, dict):
-        base = base if isinstance(base, dict) else {}
-        merged = base | {key: overlay(base.get(key), value, key) for key, value in top.items()}
-        return {key: value for key, value in merged.items() if value is not None}
+        merged = dict(base) if isinstance(base, dict) else {}
+        for key, value in top.items():
+            if value is None:
+                merged.pop(key, None)
+            else:
+                merged[key] = overlay(merged.get(key), value, key) if isinstance(value, dict | list) else value
+        return merged
     if isinstance(top, list) and isinstance(base, list) and all(isinstance(each, dict) for each in (*base, *top)):
         return _merge_entries(base, top, field)
     return top

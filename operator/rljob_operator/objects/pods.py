@@ -108,7 +108,7 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         # A container's own 64 MB are too small for NCCL.
         ("shm", "/dev/shm"): {"emptyDir": {"medium": "Memory"}},
     }
-    volumes = [
+    volumes: list[tuple[Object, Object]] = [
         ({"name": name, **source}, {"name": name, "mountPath": path}) for (name, path), source in sources.items()
     ]
     volumes += Mounts(output_uri(job)).volumes(job.spec, role, pinned.job_outputs)
@@ -118,7 +118,7 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         claim = {"claimName": cache.claim_name}
         # A pod that names one claim in two volumes never starts.
         name = next((volume["name"] for volume, _ in volumes if volume.get("persistentVolumeClaim") == claim), None)
-        mount = {"name": name or "model-cache", "mountPath": _MODEL_CACHE, "readOnly": cache.read_only}
+        mount: Object = {"name": name or "model-cache", "mountPath": _MODEL_CACHE, "readOnly": cache.read_only}
         volumes.append(({"name": mount["name"], "persistentVolumeClaim": claim}, mount))
         env.append({"name": "HF_HUB_CACHE", "value": f"{_MODEL_CACHE}/hub"})
         env += [] if cache.read_only else [{"name": "HF_DATASETS_CACHE", "value": f"{_MODEL_CACHE}/datasets"}]

@@ -30,7 +30,7 @@ def shared_objects(job: Job, config: Config, read_token: str) -> list[Object]:
 
 def pinned_files(names: Names, index: int, source: Object) -> Object:
     """A copy of one of `files` that nobody can change."""
-    content = {section: source[section] for section in ("data", "binaryData") if section in source}
+    content: Object = {section: source[section] for section in ("data", "binaryData") if section in source}
     metadata = names.metadata(names.files(index))
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, **content}
 
