@@ -76,8 +76,9 @@ class Display:
     def _print_lines(self, status: JobStatus) -> None:
         progress = status.progress
         if progress.total_steps is None:
-            if progress.activity:
-                self.say(progress.activity)
+            # Once for each activity, and not for each new count of lines in it.
+            if activity := progress.activity.partition(",")[0]:
+                self.say(activity)
             return
         self._shown_step = min(self._shown_step, progress.step)
         for step, line in read_steps(self._run.live_folder / METRICS, self._shown_step + 1, progress.step):
