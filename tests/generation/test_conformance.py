@@ -20,8 +20,8 @@ CONTEXT = 1024
 
 
 class Rig:
-    def __init__(self, server, fleet, folders):
-        self.server, self.fleet, self._folders = server, fleet, folders
+    def __init__(self, backend, server, fleet, folders):
+        self.backend, self.server, self.fleet, self._folders = backend, server, fleet, folders
         self.models = {}  # by step
         self._steps = itertools.count()
 
@@ -35,7 +35,13 @@ class Rig:
         self.fleet.publish(self.next_release())
 
     def sample(self, count=4, prompt=PROMPT, max_new_tokens=12, **sampling):
-        return self.fleet.generate([Request(prompt, n, Sampling(max_new_tokens, **sampling)) for n in range(count)])
+        requests = [Request(prompt, seed, Sampling(max_new_tokens, **sampling)) for seed in range(count)]
+        return self.result(self.fleet.start(requests))
+
+    def result(self, running):
+        wait_for(lambda: running.done() or not self.server.process.is_alive(), "the samples", 600, interval=0.01)
+        assert running.done(), self.server.failure()
+        return running.result()
 
     @torch.no_grad()
     def assert_logprobs(self, completion, temperature=1.0):
@@ -62,7 +68,7 @@ def rig(request, tmp_path_factory):
     generation = generation_for(request.param.partition(".")[0])
     spec = server_spec(f"{request.param}+d1", generation=generation, sampling={"topP": 0.9, "stop": ["x"]})
     with closing(Server(spec, folder)) as server, closing(Fleet([server.address], folder)) as fleet:
-        rig = Rig(server, fleet, models)
+        rig = Rig(generation["backend"], server, fleet, models)
         rig.update()
         wait_for(lambda: fleet.members.started() or fleet.warnings, "the backend to start", 800)
         assert not fleet.warnings
@@ -132,19 +138,20 @@ def test_only_the_requests_stop_tokens_count(rig):
 
 
 def test_a_sample_is_cut_off_at_the_end_of_the_context(rig):
-    (completion,) = rig.sample(1, prompt=(20,) * (CONTEXT - 10), max_new_tokens=50)
-    assert (len(completion.token_ids), completion.finish) == (10, "length")
+    (completion,) = rig.sample(1, prompt=(20,) * (CONTEXT - 2), max_new_tokens=50)
+    assert (len(completion.token_ids), completion.finish) == (2, "length")
 
 
 def test_requests_in_flight_go_on_under_the_new_weights(rig):
-    sampling, release = Sampling(400, temperature=0.7), rig.next_release()
+    length = 800 if rig.backend == "hf" else 200  # it must outlast a transfer
+    sampling, release = Sampling(length, temperature=0.7), rig.next_release()
     running = rig.fleet.start([Request(PROMPT, seed, sampling) for seed in range(4)])
-    wait_for(lambda: rig.server.metric("running_samples") == 4, "the samples to start", 120)
+    wait_for(lambda: rig.server.metric("running_samples") == 4, "the samples to start", interval=0.01)
     rig.fleet.generate([Request(PROMPT, 9, replace(sampling, max_new_tokens=3))])  # by now the others have tokens too
     rig.fleet.publish(release)
     step = release.version.step
-    for completion in running.result(600):
-        assert len(completion.token_ids) == 400
+    for completion in rig.result(running):
+        assert len(completion.token_ids) == length
         assert completion.versions == sorted(completion.versions)
         assert set(completion.versions) == {step - 1, step}
         rig.assert_logprobs(completion, 0.7)

@@ -46,7 +46,7 @@ class Client:
         try:
             return Job(self._kube, ClusterSource(self._kube).job(self.namespace, name))
         except ApiError as error:
-            if error.status == 404 and name in str(error):
+            if error.status == 404:
                 raise ApiError(404, f"There is no job `{name}` in {self.namespace}. See `rljob list -A`.") from None
             raise
 

@@ -141,21 +141,22 @@ class Kube:
                 preload_content=False,
             ) as response:
                 if response.status >= 300:
-                    raise ApiError(response.status, _refusal(response.status, path, response.read()))
+                    raise _refusal(response.status, path, response.read())
                 yield from response.stream()
         except urllib3.exceptions.HTTPError as error:
             cause = error.__cause__ or error
             raise ApiError(503, f"The Kubernetes API server at {host} cannot be reached: {cause}") from None
 
 
-def _refusal(status: int, path: str, body: bytes) -> str:
+def _refusal(status: int, path: str, body: bytes) -> ApiError:
     if status == 401:
-        return "Kubernetes does not accept these credentials. They may have expired: sign in again."
+        return ApiError(401, "Kubernetes does not accept these credentials. They may have expired: sign in again.")
     try:
         reply = json.loads(body)
         message, named = str(reply["message"]), bool(reply.get("details"))
     except (ValueError, KeyError, TypeError):
         message, named = f"Kubernetes answered {status}: {body[:200].decode(errors='replace')}", False
     if status == 404 and not named and path.startswith(f"/apis/{API_VERSION}"):
-        return "This cluster does not know RLJobs. Install the chart: helm install rljob charts/rljob"
-    return message
+        # Not a 404, which callers take to mean that one job is missing.
+        return ApiError(424, "This cluster does not know RLJobs. Install the chart: helm install rljob charts/rljob")
+    return ApiError(status, message)

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import threading
+import traceback
 import urllib.request
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from rljob_api.protocol import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, Assignment
 from rljob_api.validation import parse_job
 from rljob_worker.generation.http import client_session, listening
 from rljob_worker.generation.server import run_server
+from rljob_worker.machine import die_with_parent
 from rljob_worker.modeling.loading import named_weights
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
 from rljob_worker.rollouts.fleet.members import Members, Release
@@ -94,11 +96,13 @@ class Server:
 
 def _serve(assignment, spec, failures):
     os.setpgid(0, 0)
+    die_with_parent(os.getppid(), signal.SIGTERM)
     os.environ.update(TOKENS, GLOO_SOCKET_IFNAME="lo")
     set_up_logging("job", f"server {assignment.port}", Redactor())
     try:
         run_server(assignment, spec)
     except Exception as error:
+        traceback.print_exc()
         failures.send(error)
 
 

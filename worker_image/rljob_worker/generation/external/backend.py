@@ -158,7 +158,7 @@ class ExternalBackend:
     async def _post_all(self, posts: list[Post]) -> None:
         for post in posts:
             async with self._post(post, on_bad_request=BackendFailed) as response:
-                answer = json.loads(await response.read() or "{}")
+                answer = await response.json() if response.content_type == "application/json" else None
             if isinstance(answer, dict) and answer.get("success") is False:
                 raise BackendFailed(f"{self._name} could not do {post.route}: {answer}")
 

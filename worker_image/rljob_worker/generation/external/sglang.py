@@ -1,13 +1,18 @@
 """How to start and drive SGLang."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Sampling
 from rljob_worker.generation.external.dialect import Launch, Post
+from rljob_worker.generation.limits import ModelLimits
 
-_PAUSE, _CONTINUE = Post("/pause_generation", {"mode": "abort"}), Post("/continue_generation")
+# Pausing returns before the scheduler has let go of the aborted requests. The flush waits until it has.
+_FALL_IDLE = [Post("/pause_generation", {"mode": "abort"}), Post("/flush_cache?timeout=120")]
+# It refuses input within a few tokens of its context's end, where an interrupted sample may have to go on.
+_CONTEXT_MARGIN = 16
 
 
 class Sglang:
@@ -24,9 +29,12 @@ class Sglang:
         ]
         if tokens := spec.generation.max_cache_tokens:
             defaults += [f"--max-total-tokens={tokens}"]
+        if (context := ModelLimits.read(folder).context) < math.inf:
+            defaults += [f"--context-length={context + _CONTEXT_MARGIN}"]
         if config.shares_gpu:
             defaults += ["--enable-memory-saver", f"--mem-fraction-static={config.SHARED_MEMORY_SHARE}"]
-        return Launch("sglang.launch_server", defaults, fixed, {"SGLANG_HOST_IP": "127.0.0.1"})
+        environment = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+        return Launch("sglang.launch_server", defaults, fixed, environment)
 
     def generate(self, tokens: list[int], count: int, seed: int, sampling: Sampling) -> Post:
         parameters = {
@@ -45,7 +53,7 @@ class Sglang:
 
     def reload(self, folder: Path, asleep: bool) -> list[Post]:
         load = Post("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": True})
-        return [Post("/resume_memory_occupation") if asleep else _PAUSE, load, _CONTINUE]
+        return [*([Post("/resume_memory_occupation")] if asleep else _FALL_IDLE), load, Post("/continue_generation")]
 
     def sleep(self) -> list[Post]:
-        return [_PAUSE, Post("/release_memory_occupation")]
+        return [*_FALL_IDLE, Post("/release_memory_occupation")]
