@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import yaml
+from yaml._yaml import CParser
 
 from rljob_api.errors import ManifestError
 
@@ -22,11 +23,11 @@ _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _PLAIN = "plain"
 
 
-class _Composer(yaml.composer.Composer, yaml.cyaml.CParser):
+class _Composer(yaml.composer.Composer, CParser):
     """libyaml's parser, of which kubectl's is a port, under PyYAML's composer, which deep nesting cannot crash."""
 
     def __init__(self, text: str) -> None:
-        yaml.cyaml.CParser.__init__(self, text)
+        CParser.__init__(self, text)
         yaml.composer.Composer.__init__(self)
 
     def resolve(self, kind: type, value: Any, implicit: Any) -> str:
@@ -41,7 +42,7 @@ class _Composer(yaml.composer.Composer, yaml.cyaml.CParser):
 def load_documents(text: str) -> list[Any]:
     """Every non-empty document, as JSON values."""
     try:
-        documents = [_Reader().read(node, 0) for node in yaml.compose_all(text, _Composer)]
+        documents = [_Reader().read(node, 0) for node in yaml.compose_all(text, _Composer)]  # type: ignore[arg-type]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         has_tab = "\t" in "".join(text.split("\n")[line : line + 1])

@@ -2,10 +2,12 @@
 
 import traceback
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from rljob_worker.modeling import products
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Outputs
 from tests.engines.cases import (
     LEARNING_RATE,
@@ -75,7 +77,9 @@ def run_cases(ranks, jobs):
     results = []
     for job in jobs:
         try:
-            results.append(_run_case(ranks, *job))
+            # A tiny model's products then go the way of a real one's.
+            with patch.object(products, "MIN_MULTIPLICATIONS", 1):
+                results.append(_run_case(ranks, *job))
         except Exception:
             results.append(traceback.format_exc())
     return results

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rljob_api.memory import CHUNK_LOGITS
 from rljob_worker.modeling.outputs import Outputs, Wants
+from rljob_worker.modeling.products import product
 
 # Stacks every rank's values, and lets gradients through to this rank's.
 Gather = Callable[[Tensor], Tensor]
@@ -68,7 +69,7 @@ class _ChunkedHead(torch.autograd.Function):
         rows = max(1, CHUNK_LOGITS // len(weight))
         chunks = []
         for states, tokens in zip(hidden.split(rows), targets.split(rows), strict=True):
-            ctx.kept, *measures = _measure((states @ weight.T).float(), tokens, temperature, wants)
+            ctx.kept, *measures = _measure(product(states, weight).float(), tokens, temperature, wants)
             chunks.append(measures)
         log_total, logprobs, entropies, smallest, largest = map(torch.cat, zip(*chunks, strict=True))
         ctx.save_for_backward(hidden, weight, targets, entropies)
@@ -84,14 +85,14 @@ class _ChunkedHead(torch.autograd.Function):
             chunk = slice(start, start + ctx.rows)
             distribution, ctx.kept = ctx.kept, None
             if distribution is None:
-                distribution = (hidden[chunk] @ weight.T).float().div_(ctx.temperature).log_softmax(-1)
+                distribution = product(hidden[chunk], weight).float().div_(ctx.temperature).log_softmax(-1)
             pull = d_logprobs[chunk, None] / ctx.temperature
             factor = d_log_total[chunk, None] / ctx.temperature - pull
             if len(entropies):
                 factor = factor - d_entropies[chunk, None] / ctx.temperature * (distribution + entropies[chunk, None])
             d_logits = distribution.exp_().mul_(factor).scatter_add_(1, targets[chunk, None], pull).to(weight.dtype)
-            d_hidden[chunk] = d_logits @ weight
+            d_hidden[chunk] = product(d_logits, weight.T)
             if ctx.needs_input_grad[1]:
-                share = (d_logits.T @ hidden[chunk]).float()
+                share = product(d_logits.T, hidden[chunk].T).float()
                 d_weight = share if d_weight is None else d_weight.add_(share)
         return d_hidden, d_weight, None, None, None

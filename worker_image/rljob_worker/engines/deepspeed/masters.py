@@ -1,7 +1,7 @@
 """The float32 weights and AdamW's moments, wherever each ZeRO stage keeps them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ class GuardedAdamW(torch.optim.AdamW):
 
     guard: Callable[[], bool] | None = None
 
-    def __init__(self, parameters: list[Tensor], spec: OptimizerSpec) -> None:
+    def __init__(self, parameters: Sequence[Tensor], spec: OptimizerSpec) -> None:
         groups = [
             {"params": [p for p in parameters if _is_matrix(p)], "weight_decay": spec.weight_decay},
             {"params": [p for p in parameters if not _is_matrix(p)], "weight_decay": 0.0},

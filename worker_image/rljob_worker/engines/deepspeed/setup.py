@@ -81,6 +81,9 @@ def split_tensors(model: Any, plan: dict[str, Split], grid: Grid) -> dict[str, i
 class Pipeline(PipelineModule):
     """Each rank has cut out its own stage already, so DeepSpeed is shown one layer a stage."""
 
+    _grid: Any
+    world_group: Any
+
     def __init__(self, stage: InTurn, mpu: Any, grid: Grid, tied: list[Tensor]) -> None:
         layers = [stage if at == grid.index("pipeline") else nn.Identity() for at in range(grid.layout.pipeline)]
         super().__init__(layers, topology=mpu.topology(), partition_method="uniform")

@@ -11,7 +11,8 @@ from rljob_worker.engines.parallel import Kind
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 class AdamW:

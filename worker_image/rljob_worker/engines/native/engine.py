@@ -21,6 +21,7 @@ from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
+from rljob_worker.modeling.products import reroute_linear_layers
 
 
 class TorchEngine(ParallelEngine):
@@ -46,6 +47,8 @@ class TorchEngine(ParallelEngine):
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", True))
         materialize(self._stage, self._device)
+        if self._device.type == "cpu" and not is_mock:
+            reroute_linear_layers(model)
 
         self._tensors = self._by_name(model)
         trained = {name: tensor for name, tensor in self._tensors.items() if tensor.requires_grad}

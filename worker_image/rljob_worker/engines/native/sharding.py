@@ -42,7 +42,8 @@ def shard_data(stage: Stage, grid: Grid, dtype: torch.dtype, reshard_after_forwa
 
 
 def whole(tensor: Tensor) -> Tensor:
-    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 @torch.no_grad()

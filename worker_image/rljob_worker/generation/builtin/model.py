@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import UserError
 from rljob_worker.modeling.loading import attention_argument, can_pack, model_class, named_weights
+from rljob_worker.modeling.products import product, suits_onednn
 
 _SPLIT_DIMENSION = {"colwise": 0, "rowwise": 1}
 _TYPICAL_ROWS = 32
@@ -121,15 +122,12 @@ class _Linear(nn.Module):
             self._bias = self._slice(tensor) if not partial else tensor if dist.get_rank(self._group) == 0 else None
             return
         weight = self._slice(tensor.T if self._transposed else tensor).contiguous()
-        if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        if suits_onednn(weight):
             weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
         self._weight = weight
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self._weight.is_mkldnn:
-            outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self._bias, "none", [], "")
-        else:
-            outputs = nn.functional.linear(inputs, self._weight, self._bias)
+        outputs = product(inputs, self._weight, self._bias)
         if self._split == 1:
             dist.all_reduce(outputs, group=self._group)
         return outputs
