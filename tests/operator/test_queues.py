@@ -56,6 +56,14 @@ def test_each_attempt_has_its_own_pod_group(team, scheduler, scheduler_name, sec
     wait_for(lambda: not team.objects(kind, name), "the group to be deleted")
 
 
+def test_a_quantity_that_cannot_be_added_up_fails_the_job(team):
+    sidecar = {"name": "proxy", "image": "proxy", "resources": {"requests": {"cpu": None, "memory": "8GB"}}}
+    team.submit(
+        "sloppy", scheduling={"scheduler": "volcano"}, trainer={"template": {"spec": {"containers": [sidecar]}}}
+    )
+    assert "memory: `8GB` is not a quantity" in team.until("sloppy", phase="Failed", reason="InvalidPod").message
+
+
 def admit(team, pod):
     """What Kueue does for a pod of a group: holds it with a finalizer, and makes a Workload of the group's name."""
     kind, group = GANG_KINDS["kueue"], pod["metadata"]["labels"]["kueue.x-k8s.io/pod-group-name"]

@@ -128,7 +128,7 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         "workingDir": _WORKING_DIRECTORY,
         "env": env,
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "resources": {"requests": {"ephemeral-storage": staging}},
+        "resources": {"requests": {"ephemeral-storage": staging} if staging else {}},
         "volumeMounts": [mount for _, mount in volumes],
         "readinessProbe": {
             "httpGet": {"path": HEALTH_ROUTE, "port": HTTP_PORT},

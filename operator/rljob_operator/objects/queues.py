@@ -63,7 +63,11 @@ def pod_group(job: Job, scheduler: str, attempt: int, trainer: Object, config: S
     for container in trainer["spec"]["containers"]:
         resources = container.get("resources", {})
         for name, amount in (resources.get("limits", {}) | resources.get("requests", {})).items():
-            needs[name] = needs.get(name, Decimal(0)) + parse_quantity(amount) * job.plan.trainer_pods
+            try:
+                needs[name] = needs.get(name, Decimal(0)) + parse_quantity(amount or 0) * job.plan.trainer_pods
+            except ValueError:
+                message = f"spec.trainer.template: {name}: `{amount}` is not a quantity. Write one such as 500m or 8Gi."
+                raise Blocked("InvalidPod", message, fatal=True) from None
     spec = {"minMember": job.plan.trainer_pods, "minResources": {name: f"{need:f}" for name, need in needs.items()}}
     if scheduler == "volcano":
         queue, priority = job.spec.scheduling.queue or config.queue, trainer["spec"].get("priorityClassName")
