@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install -c constraints.txt -e
 # Extra arguments, as in `make test ARGS="-k allocation"`.
 ARGS ?=
 
-.PHONY: help demo test e2e test-all bench gpu lint generate
+.PHONY: help demo test e2e test-all bench gpu lint generate lock
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
@@ -37,6 +37,10 @@ lint: .venv/installed-dev ## Check style, types and the direction of imports
 
 generate: | $(BIN)/rljob ## Write the CRD and the field reference from the spec's models
 	$(BIN)/python -m rljob_api.crd
+
+lock: .venv/installed-dev ## Write the lock file from the ranges in pyproject.toml
+	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 --no-annotate \
+		--custom-compile-command "make lock" --output-file constraints.txt $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ WORKDIR /source
 COPY . .
 RUN /tools/bin/hatchling build --target wheel --directory /dist
 
-FROM ${BASE}
+FROM ${BASE} AS operator
 ENV PATH=/opt/rljob/bin:$PATH
 COPY --from=requirements /requirements.txt /opt/rljob/
 COPY constraints.txt /opt/rljob/
