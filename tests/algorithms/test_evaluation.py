@@ -30,18 +30,20 @@ def test_an_eval_job_writes_every_sample_and_each_sources_metrics(tmp_path, acto
     write_rows(tmp_path / "many.jsonl", [{"prompt": "abc"}] * 70)
     spec["models"]["actor"].pop("optimizer")
     spec |= {"data": {"eval": [{"path": "held.jsonl"}, {"path": "many.jsonl"}]}}
-    result = run_job(spec | {"evaluation": {"postProcess": "toy:count", "temperature": 0}}, tmp_path)
+    spec["rewards"][0]["weight"] = 0.5
+    evaluation = {"postProcess": "toy:count", "temperature": 0, "passThreshold": 0.5}
+    result = run_job(spec | {"evaluation": evaluation}, tmp_path)
     (line,) = result.metrics
     # Of three samples, as many pass as the prompt has letters: 2, 1 and 3 in `held`.
     expected = {
         "step": 0,
-        "eval/held/reward": 2 / 3,
+        "eval/held/reward": 1 / 3,
         "eval/held/reward/low": 2 / 3,
         "eval/held/pass@1": 2 / 3,
         "eval/held/pass@2": 8 / 9,
         "eval/held/pass@3": 1,
-        "eval/many/reward": 1,
-        "eval/reward": 72 / 73,
+        "eval/many/reward": 1 / 2,
+        "eval/reward": 36 / 73,
         "eval/counted": 219,
     }
     assert {name: line[name] for name in expected} == pytest.approx(expected)

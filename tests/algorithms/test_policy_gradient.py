@@ -186,7 +186,8 @@ def plain_ppo(settings, actor, other_model, scorer, rollouts):
         advantages = [(each - everything.mean()) / (everything.std() + 1e-4) for each in advantages]
     for _ in range(settings.get("updateEpochs", 1)):
         values = torch.cat([plain_values(critic.model, rollout.tokens) for rollout in rollouts])
-        clipped = torch.cat(old_values) + (values - torch.cat(old_values)).clamp(-0.2, 0.2)
+        reach = settings.get("valueClip", 0.2)
+        clipped = torch.cat(old_values) + (values - torch.cat(old_values)).clamp(-reach, reach)
         critic.update(torch.maximum((values - returns) ** 2, (clipped - returns) ** 2).mean() / 2)
         policy.update(plain_policy_loss(settings, policy.model, rollouts, advantages, old, reference))
     return policy, critic
@@ -199,6 +200,7 @@ def plain_ppo(settings, actor, other_model, scorer, rollouts):
         ({"gamma": 0.9, "gaeLambda": 0.7, "normalizeRewards": True, "normalizeAdvantages": False}, 1),
         ({"klPlacement": "loss"}, 1),
         ({"updateEpochs": 2}, 2),
+        ({"updateEpochs": 2, "valueClip": 0.01}, 1),
     ],
     ids=str,
 )

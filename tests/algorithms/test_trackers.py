@@ -12,8 +12,10 @@ def test_weights_and_biases_gets_the_metrics(tmp_path, actor):
     settings = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_DIR": str(tmp_path)}
     settings |= {f"WANDB_{name}_DIR": str(tmp_path / name) for name in ("CACHE", "CONFIG", "DATA")}
     env = [{"name": name, "value": value} for name, value in settings.items()]
-    result = run_job(toy_spec(tmp_path, actor, "sft", steps=2, env=env, logging={"wandb": {"project": "p"}}), tmp_path)
+    logging = {"wandb": {"project": "our-project", "entity": "our-team"}}
+    result = run_job(toy_spec(tmp_path, actor, "sft", steps=2, env=env, logging=logging), tmp_path)
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"our-project" in record.read_bytes() and b"our-team" in record.read_bytes()
     assert all(repr(line["loss"]).encode() in record.read_bytes() for line in result.metrics[1:])
 
 

@@ -24,7 +24,7 @@ LEARNING_RATE = 1e-2
 TEMPERATURE = 0.7
 WANTS = Wants(entropy=True, logit_range=True)
 # The large epsilon keeps rounding noise in a gradient near zero from becoming a whole step.
-OPTIMIZER = {"weightDecay": 0.1, "maxGradNorm": 0.5, "epsilon": 1e-4}
+OPTIMIZER = {"weightDecay": 0.1, "maxGradNorm": 0.5, "epsilon": 1e-4, "beta1": 0.8, "beta2": 0.5}
 
 
 @dataclass(frozen=True)

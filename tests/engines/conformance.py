@@ -44,7 +44,7 @@ def run_plainly(folder, head):
         {"params": [p for p in parameters.values() if p.dim() > 1], "weight_decay": OPTIMIZER["weightDecay"]},
         {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0},
     ]
-    optimizer = torch.optim.AdamW(decay, LEARNING_RATE, eps=OPTIMIZER["epsilon"])
+    optimizer = torch.optim.AdamW(decay, LEARNING_RATE, (OPTIMIZER["beta1"], OPTIMIZER["beta2"]), OPTIMIZER["epsilon"])
     run = Run([], [], [], {name: p.detach().clone() for name, p in parameters.items()}, parameters)
     for groups in step_groups():
         parts = [_plain_outputs(model, head, sequence) for group in groups for sequence in group]
@@ -112,10 +112,11 @@ def _run_case(ranks, case, folder, checkpoint):
 
 
 def saved_gradients(checkpoint):
-    """After one update, AdamW's running mean is a tenth of the gradient."""
+    """After one update, AdamW's running mean is 1 - beta1 times the gradient."""
     dcp_to_torch_save(checkpoint, checkpoint / "whole.pt")
     state = torch.load(checkpoint / "whole.pt")["model"]
-    return {key.removeprefix("exp_avg."): 10 * mean for key, mean in state.items() if key.startswith("exp_avg.")}
+    means = {key.removeprefix("exp_avg."): mean for key, mean in state.items() if key.startswith("exp_avg.")}
+    return {name: mean / (1 - OPTIMIZER["beta1"]) for name, mean in means.items()}
 
 
 def assert_same_training(run, plain, tolerance):

@@ -73,6 +73,13 @@ def test_adapters_train_alike_in_every_layout(tmp_path, allocation):
         assert_close(changes[name], change, 1e-3, name)
 
 
+def test_alpha_scales_the_adapters(tmp_path):
+    folder = tiny_model(tmp_path)
+    engines = (Case(settings={"lora": {"rank": 3, "alpha": alpha}}).engine(Ranks(), folder) for alpha in (3, 12))
+    small, large = (train(engine, step_groups()[0]).grad_norm for engine in engines)
+    assert large == pytest.approx(4 * small, rel=1e-5)
+
+
 def test_a_misspelt_target_is_refused(tmp_path):
     with pytest.raises(ManifestError, match=r"lora\.targetModules.*Did you mean `q_proj`"):
         Case(settings={"lora": {"targetModules": ["qproj"]}}).engine(Ranks(), tiny_model(tmp_path))

@@ -60,6 +60,5 @@ def _rules(field):
 def _binds_old_fields(rule, field):
     """A new field may bring a rule of its own."""
     for name in rule[0].split(".")[1:]:
-        if (field := field.get("properties", {}).get(name)) is None:
-            return False
-    return True
+        field = field.get("properties", {}).get(name, {})
+    return bool(field)

@@ -16,8 +16,8 @@ from rljob_api.protocol import Assignment, Ending, Outcome, Report
 from rljob_api.spec.pods import PodSettings
 from rljob_worker import machine
 from rljob_worker.downloads import downloading
-from rljob_worker.output.journal import json_line
 from rljob_worker.output.lines import last_step, read_steps
+from rljob_worker.output.step_files import json_line
 from rljob_worker.reporting import Reporter
 from rljob_worker.supervisor.auth import READ_ROUTES
 from rljob_worker.supervisor.logs import Redactor

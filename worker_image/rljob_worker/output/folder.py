@@ -14,9 +14,9 @@ from torch import Tensor
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
 from rljob_worker.output.export import CONFIG, write_model
-from rljob_worker.output.journal import Journal, json_line
 from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
 from rljob_worker.output.record import REHEARSAL, Claim, JobRecord
+from rljob_worker.output.step_files import StepFiles, json_line
 from rljob_worker.output.store import Store, sync_to_disk, usable
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
@@ -32,7 +32,7 @@ class OutputFolder:
         """A collective. It fails if the folder is another job's."""
         self.attempt = assignment.attempt
         self._assignment, self._ranks, self._reporter = assignment, ranks, reporter or Reporter()
-        self._journal: Journal | None = None
+        self._step_files: StepFiles | None = None
         with usable("spec.storage", assignment.output):
             self.store = Store(assignment.output)
             self._claim = self._take_over(spec) if ranks.is_first else None
@@ -53,19 +53,19 @@ class OutputFolder:
         """Drops the lines of steps after a restored one, since they will be run again."""
         if self._claim:
             self._claim.check()
-            self._journal = Journal(self.store, self._claim, live_folder(self._assignment), self.history, step)
+            self._step_files = StepFiles(self.store, self._claim, live_folder(self._assignment), self.history, step)
 
     def log_step(self, metrics_line: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
-        if self._journal:
-            self._journal.append(SAMPLES, ({"step": metrics_line["step"], **sample} for sample in samples))
-            self._journal.append(METRICS, [metrics_line])
+        if self._step_files:
+            self._step_files.append(SAMPLES, ({"step": metrics_line["step"], **sample} for sample in samples))
+            self._step_files.append(METRICS, [metrics_line])
 
     def sync(self) -> None:
         """Makes the logged lines durable, and raises if another attempt has taken over. From any thread."""
         if self._claim:
             self._claim.check()
-        if self._journal:
-            self._journal.sync()
+        if self._step_files:
+            self._step_files.sync()
 
     def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Replaces a JSON Lines file."""
@@ -103,8 +103,8 @@ class OutputFolder:
         self.update_record(finished=True)
 
     def close(self) -> None:
-        if self._journal:
-            self._journal.close()
+        if self._step_files:
+            self._step_files.close()
 
     def _take_over(self, spec: RLJobSpec) -> Claim:
         claim = Claim(self.store, self._assignment, spec)

@@ -1,5 +1,6 @@
 """Two ways to get the running sequences' next logits: batched over our cache, or plainly for any architecture."""
 
+from inspect import signature
 from typing import Any, Protocol
 
 import torch
@@ -68,6 +69,8 @@ class PlainRunner:
     def __init__(self, model: GenerationModel) -> None:
         self._model = model
         self._caches: dict[int, Any] = {}
+        # Older transformers, and models with code of their own, have the other name.
+        self._cache_name = "cache" if "cache" in signature(model.module.forward).parameters else "past_key_values"
 
     def reserve(self, rows: int, length: int) -> None:
         self._caches = {row: cache for row, cache in self._caches.items() if row < rows}
@@ -84,7 +87,7 @@ class PlainRunner:
 
     def _read(self, row: int, ids: list[int], cache: Any) -> Tensor:
         tokens = torch.tensor([ids], device=self._model.device)
-        output = self._model.module(tokens, past_key_values=cache, use_cache=True)
-        self._caches[row] = output.past_key_values
+        output = self._model.module(tokens, use_cache=True, **{self._cache_name: cache})
+        self._caches[row] = getattr(output, self._cache_name)
         logits: Tensor = output.logits[0, -1].float()
         return logits

@@ -22,7 +22,7 @@ _UPLOAD_SECONDS = 30.0
 _UPLOAD_TIME_SHARE = 0.05
 
 
-class Journal:
+class StepFiles:
     def __init__(self, store: Store, claim: Claim, live: Path, history: Store, step: int) -> None:
         """Starts from `history`'s lines up to a step."""
         self._store, self._claim, self._live = store, claim, Store(str(live))
@@ -35,7 +35,7 @@ class Journal:
                 kept.writelines(line for _, line in takewhile(lambda entry: entry[0] <= step, whole_lines(old)))
             self._files[name] = (live / name).open("ab")
         if store.local is None:
-            threading.Thread(target=self._upload_now_and_then, name="journal", daemon=True).start()
+            threading.Thread(target=self._upload_now_and_then, name="uploads", daemon=True).start()
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         self._files[name].write(b"".join(map(json_line, rows)))
