@@ -50,7 +50,7 @@ def install(folder, requirement):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(source, wheel, repository, tmp_path):
-    url = wheel.as_uri() if source == "wheel" else f"git+{repository.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     programs = install(tmp_path, f"rljob[worker] @ {url}")
     tiny_model(tmp_path / "tiny")
     write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {n}"} for n in range(7)])

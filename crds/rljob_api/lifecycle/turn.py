@@ -91,4 +91,5 @@ def cause_of(worker: WorkerId, outcome: Outcome) -> Cause:
     """A worker may write anything, and a condition's reason must be one word."""
     usable = outcome.reason.isascii() and outcome.reason.isalnum() and len(outcome.reason) <= 64
     default = "Preempted" if outcome.ending is Ending.PREEMPTED else "WorkerFailed"
-    return Cause(outcome.reason if usable else default, f"{worker}: {outcome.message or 'stopped.'}")
+    who = "" if outcome.message.startswith(str(worker)) else f"{worker}: "
+    return Cause(outcome.reason if usable else default, who + (outcome.message or "stopped."))

@@ -10,6 +10,7 @@ from rljob_worker.generation.external.dialect import Launch, Post
 
 _NAME = "actor"
 _BLOCK_TOKENS = 32
+_SECOND_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 _PLUGINS = Path(__file__).parent / "plugins"
 
 
@@ -30,9 +31,11 @@ class Vllm:
             fixed += ["--logprobs-mode=processed_logits", "--logits-processors=rljob_vllm_logits:LogSoftmax"]
             paths = [str(_PLUGINS), *filter(None, [os.environ.get("PYTHONPATH")])]
             # The second model runner would call the processor before it applies the temperature.
-            environment |= {"PYTHONPATH": os.pathsep.join(paths), "VLLM_USE_V2_MODEL_RUNNER": "0"}
+            environment |= {"PYTHONPATH": os.pathsep.join(paths), _SECOND_RUNNER: "0"}
         else:
             fixed += ["--logprobs-mode=processed_logprobs"]
+            # The second model runner needs a GPU, so its log-probabilities have not been checked against ours.
+            environment[_SECOND_RUNNER] = os.environ.get(_SECOND_RUNNER, "0")
         if tokens := spec.generation.max_cache_tokens:
             defaults += [f"--block-size={_BLOCK_TOKENS}", f"--num-gpu-blocks-override={tokens // _BLOCK_TOKENS + 1}"]
         if config.shares_gpu:
