@@ -18,7 +18,7 @@ _TYPICAL_PROMPT = 256
 
 def token_budget(spec: RLJobSpec, on_gpu: bool) -> int:
     """Tokens in a micro-batch. A CPU is already at full speed with few."""
-    return spec.max_tokens_per_micro_batch or (16384 if on_gpu else 1024)
+    return spec.max_tokens_per_micro_batch or (16384 if on_gpu else 768)
 
 
 def cache_tokens(

@@ -10,6 +10,10 @@ if __name__ == "__main__":
     # The working directory holds the user's files, and one named like a library must not replace it.
     sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
 
+    from rljob_worker.machine import restart_without_small_block_caches
+
+    restart_without_small_block_caches()
+
     from rljob_worker.supervisor.main import main
 
     sys.exit(main())

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_TUNABLES, _NO_SMALL_BLOCK_CACHES = "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -55,6 +56,19 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def restart_without_small_block_caches() -> None:
+    """glibc's caches of small blocks pin the gaps between tensors, which can double a CPU trainer's memory.
+
+    It reads the setting only when a program starts. What this process starts later does not inherit it.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return
+    if os.environ.get(_TUNABLES) == _NO_SMALL_BLOCK_CACHES:
+        del os.environ[_TUNABLES]
+    elif _TUNABLES not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {_TUNABLES: _NO_SMALL_BLOCK_CACHES})
 
 
 def _words(*files: Path) -> list[str]:

@@ -1116,7 +1116,7 @@ spec:
                 maximum: 1048576
               maxTokensPerMicroBatch:
                 description: 'Tokens in one forward pass: it sets memory use and never the result. A longer sequence runs
-                  alone. Left out: 16384 on a GPU, 1024 on a CPU.'
+                  alone. Left out: 16384 on a GPU, 768 on a CPU.'
                 type: integer
                 minimum: 1
               seed:

@@ -54,11 +54,19 @@ def outputs_from_logits(logits: Tensor, targets: Tensor, temperature: float, wan
 
 def _measure(logits: Tensor, targets: Tensor, temperature: float, wants: Wants) -> tuple[Tensor, ...]:
     """The whole distribution's log-probabilities, its log-denominator, then the first four fields of Outputs."""
-    distribution = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    smallest, largest = logits.detach().aminmax(dim=-1) if wants.logit_range else logits.new_empty(2, 0)
+    first = logits[:, 0] / temperature
+    distribution = _log_softmax(logits, temperature)
     logprobs = distribution.gather(-1, targets[:, None])[:, 0]
     entropies = -(distribution.exp() * distribution).sum(-1) if wants.entropy else logits.new_empty(0)
-    smallest, largest = logits.detach().aminmax(dim=-1) if wants.logit_range else logits.new_empty(2, 0)
-    return distribution, logits[:, 0] / temperature - distribution[:, 0], logprobs, entropies, smallest, largest
+    return distribution, first - distribution[:, 0], logprobs, entropies, smallest, largest
+
+
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """Overwrites the logits, unless autograd needs them."""
+    if logits.requires_grad:
+        return (logits / temperature).log_softmax(-1)
+    return torch.log_softmax(logits if temperature == 1 else logits.div_(temperature), -1, out=logits)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -69,6 +77,7 @@ class _ChunkedHead(torch.autograd.Function):
         rows = max(1, CHUNK_LOGITS // len(weight))
         chunks = []
         for states, tokens in zip(hidden.split(rows), targets.split(rows), strict=True):
+            ctx.kept = None  # before the next one is made
             ctx.kept, *measures = _measure(product(states, weight).float(), tokens, temperature, wants)
             chunks.append(measures)
         log_total, logprobs, entropies, smallest, largest = map(torch.cat, zip(*chunks, strict=True))
@@ -85,7 +94,7 @@ class _ChunkedHead(torch.autograd.Function):
             chunk = slice(start, start + ctx.rows)
             distribution, ctx.kept = ctx.kept, None
             if distribution is None:
-                distribution = product(hidden[chunk], weight).float().div_(ctx.temperature).log_softmax(-1)
+                distribution = _log_softmax(product(hidden[chunk], weight).float(), ctx.temperature)
             pull = d_logprobs[chunk, None] / ctx.temperature
             factor = d_log_total[chunk, None] / ctx.temperature - pull
             if len(entropies):

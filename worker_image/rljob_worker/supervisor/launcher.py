@@ -4,6 +4,7 @@ It leads a process group that holds the ranks and whatever they start, so that o
 """
 
 import faulthandler
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -101,6 +102,7 @@ class Launcher:
 
     def _fork_ranks(self, pipes: Sequence[BinaryIO]) -> dict[int | None, int]:
         sys.dont_write_bytecode = True  # what is imported from here on may lie in the user's folder
+        gc.freeze()  # a collection in a rank would copy every page of what is imported
         running = {}
         for index, pipe in enumerate(pipes):
             reporter = Reporter(pipe, self.stop, logs_steps=index == 0)

@@ -22,6 +22,7 @@ from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
 from rljob_worker.modeling.products import reroute_linear_layers
+from rljob_worker.modeling.recompute import cheap_results_recomputed
 
 
 class TorchEngine(ParallelEngine):
@@ -47,7 +48,8 @@ class TorchEngine(ParallelEngine):
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", True))
         materialize(self._stage, self._device)
-        if self._device.type == "cpu" and not is_mock:
+        self._tuned_for_cpu = self._device.type == "cpu" and not is_mock
+        if self._tuned_for_cpu:
             reroute_linear_layers(model)
 
         self._tensors = self._by_name(model)
@@ -67,7 +69,8 @@ class TorchEngine(ParallelEngine):
             run_pipeline(self._stage, work, self._grid, self._progress.factor)
         else:
             for index in range(len(work)):
-                loss = self._stage(work, index)
+                with cheap_results_recomputed() if self._tuned_for_cpu and self._packed else nullcontext():
+                    loss = self._stage(work, index)
                 if work.trains:
                     (loss * self._progress.factor).backward()
         for module in self._stage.modules() if self._sharded else ():
