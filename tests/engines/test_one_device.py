@@ -69,7 +69,8 @@ def test_float16_lowers_its_loss_scale_until_the_gradient_fits_and_then_raises_i
 
 def test_activation_checkpointing_keeps_less_for_the_backward_pass(folder):
     def saved_values(recompute):
-        engine, sizes = Case(settings={"activationCheckpointing": recompute}).engine(Ranks(), folder), []
+        # On `hf`, the engine's own hooks would hide the saved tensors from these.
+        engine, sizes = Case("mock", settings={"activationCheckpointing": recompute}).engine(Ranks(), folder), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
             train(engine, GROUPS)
         return sum(sizes)
