@@ -77,8 +77,8 @@ def run_cases(ranks, jobs):
     results = []
     for job in jobs:
         try:
-            # A tiny model's products then go the way of a real one's.
-            with patch.object(products, "MIN_MULTIPLICATIONS", 1):
+            # A tiny model's products then go the way of a real one's, on any processor.
+            with patch.multiple(products, MIN_MULTIPLICATIONS=1, REROUTE_LAYERS=True):
                 results.append(_run_case(ranks, *job))
         except Exception:
             results.append(traceback.format_exc())

@@ -12,6 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23
+# With AVX2 alone, MKL trains a layer about a tenth faster. oneDNN still wins on packed weights and the output layer.
+REROUTE_LAYERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(tensor: Tensor) -> bool:
@@ -29,7 +31,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 def reroute_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if type(layer) in (nn.Linear, Conv1D):
+        if REROUTE_LAYERS and type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_forward, layer)
 
 
