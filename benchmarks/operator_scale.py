@@ -21,6 +21,7 @@ from aiohttp import web
 
 from rljob_api.protocol import HTTP_PORT, Report
 from rljob_operator.api import JOBS, PODS, Kind, Object
+from rljob_operator.poller import COPIES_PER_SECOND
 from tests.operator import kubelet
 from tests.operator.harness import Operator, running_operator
 from tests.operator.team import DECOUPLED, manifest
@@ -155,7 +156,12 @@ async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, 
         address = address if pod["labels"]["rljob.dev/role"] == "trainer" else None
         return PODS.path(NAMESPACE, f"{pod['name']}/status"), {"status": kubelet.running(time.time(), address)}
 
+    def binding(pod: Object) -> tuple[str, Object]:
+        body = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["name"]}, "target": {"name": "node"}}
+        return PODS.path(NAMESPACE, f"{pod['name']}/binding"), body
+
     async with workers.serving():
+        await send(session, "POST", map(binding, pods))
         await send(session, "PATCH", map(status, pods))
         all_up = workers.step
         while min(await steps()) < all_up:
@@ -168,14 +174,15 @@ async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, 
         workers.paused_at = workers.step
         while min(await steps()) < workers.step:
             await asyncio.sleep(2)
-        await asyncio.sleep(seconds / 2)
+        # The last steps are still to be copied into each job's curves.
+        await asyncio.sleep(len(names) / COPIES_PER_SECOND + seconds)
         before = await writes(session)
-        await asyncio.sleep(seconds / 2)
+        await asyncio.sleep(seconds)
         idle_writes = await writes(session) - before
     peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     return (
         f"{peak / 1e6:.0f} MB at most, {cores:.2f} cores, progress at most {age} s old, "
-        f"{idle_writes} writes but Leases in {seconds / 2:.0f} s of no change"
+        f"{idle_writes} writes but Leases in {seconds:.0f} s of no change"
     )
 
 

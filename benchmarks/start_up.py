@@ -1,5 +1,6 @@
 """How long the commands that should feel instant take, beside a Python that does nothing."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ _COMMANDS = {
 
 
 def main() -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     for name, arguments in _COMMANDS.items():
         times = []
         for _ in range(9):

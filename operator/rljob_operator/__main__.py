@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import secrets
 import signal
@@ -36,6 +37,9 @@ def main() -> None:
     try:
         config = load_config(arguments.config)
         _set_up_logging(config)
+        # Nearly all that a burst of jobs allocates is freed by counting, and the collector would keep scanning it.
+        gc.freeze()
+        gc.set_threshold(20_000)
         asyncio.run(_run(config, arguments.host))
     except (UserError, ConfigException) as error:
         sys.exit(f"rljob-operator: {error}")

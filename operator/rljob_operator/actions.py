@@ -12,6 +12,7 @@ from rljob_operator.config import Config
 from rljob_operator.job import Blocked, Job
 from rljob_operator.objects.pods import worker_pod
 from rljob_operator.objects.queues import GANG_KINDS, pod_group
+from rljob_operator.objects.shared import services
 from rljob_operator.pod import Pod
 from rljob_operator.requests import create, together
 
@@ -84,6 +85,10 @@ class Actor:
                 await create(self._api, group)
         for start in range(0, len(workers), _BATCH):
             await together(self._start(job, pinned, worker) for worker in workers[start : start + _BATCH])
+
+    async def publish(self, job: Job) -> None:
+        """Gives the job's pods their names in DNS. Raises Blocked."""
+        await together(create(self._api, service) for service in services(job))
 
     async def release(self, namespace: str, scheduler: str, gang: str) -> None:
         await self._api.delete(GANG_KINDS[scheduler], namespace, gang)

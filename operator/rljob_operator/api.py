@@ -5,6 +5,7 @@ Its typed models would drop template fields that are newer than they are, and co
 
 import json
 import os
+import urllib.request
 from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ PODS = Kind("v1", "pods")
 CLAIMS = Kind("v1", "persistentvolumeclaims")
 CONFIG_MAPS = Kind("v1", "configmaps")
 EVENTS = Kind("v1", "events")
+SERVICES = Kind("v1", "services")
 SECRETS = Kind("v1", "secrets")
 LEASES = Kind("coordination.k8s.io/v1", "leases")
 
@@ -56,6 +58,8 @@ class ApiError(Exception):
 async def load_credentials() -> client.Configuration:
     configuration = client.Configuration()
     configuration.connection_pool_maxsize = _CONNECTIONS
+    # Trusting the environment costs every request a thread and a search for .netrc, so it is only for a proxy.
+    configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies().keys() & {"http", "https"})}
     if os.environ.get("KUBERNETES_SERVICE_HOST") and not os.environ.get("KUBECONFIG"):
         config.load_incluster_config(configuration)
     else:

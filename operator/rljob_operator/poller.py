@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # A few jobs are asked often. Many are asked less often, which also bounds the status writes.
 _MIN_SECONDS, _MAX_SECONDS, _POLLS_PER_SECOND = 2, 12, 50
 # Copying a job's curves takes more requests and a larger write. What is not copied yet stays with the trainer.
-_COPIES_PER_SECOND = 10
+COPIES_PER_SECOND = 10
 
 
 class Poller:
@@ -65,7 +65,7 @@ class Poller:
                 else:
                     problem = ""
                     self._deliver(job, pod.worker.id, report)
-                    if began >= copied_at + jobs / _COPIES_PER_SECOND or report.step == report.total_steps:
+                    if began >= copied_at + jobs / COPIES_PER_SECOND or report.step == report.total_steps:
                         copied_at = began
                         await self._keeper.follow(_as_object(job), report, partial(self._client.fetch, pod))
                 interval = min(max(jobs / _POLLS_PER_SECOND, _MIN_SECONDS), _MAX_SECONDS)

@@ -36,6 +36,7 @@ class Memory:
     retry_at: float = 0.0  # of what the obstacle stopped
     delay: float = 0.0
     released: set[int] = field(default_factory=set)
+    published: int | None = None  # the attempt for which its Services were made
     reports: dict[WorkerId, Report] = field(default_factory=dict)
     explanation: Cause | None = None  # of why a container is not being created
     explained_at: float = 0.0
@@ -64,6 +65,13 @@ class Look:
         old, new = self.job.status, self.decision.status
         counted = ("attempt", "attempt_start_time", "finished", "servers")
         return bool(self.changes) or self.decision.expired or any(getattr(old, f) != getattr(new, f) for f in counted)
+
+    @property
+    def needs_services(self) -> bool:
+        status = self.decision.status
+        if status.finished or self.memory.published == status.attempt or isinstance(self.job.definition.parsed, Cause):
+            return False
+        return any(pod.worker.placed_at is not None and pod.worker.id in self.decision.workers for pod in self.pods)
 
 
 class Reconciler:
@@ -170,6 +178,9 @@ class Reconciler:
                 for attempt in changes.release:
                     await self._actor.release(job.names.namespace, status.pinned.scheduler, job.names.gang(attempt))
                     memory.released.add(attempt)
+                if look.needs_services:
+                    await self._actor.publish(job)
+                    memory.published = status.attempt
                 await self._actor.start(job, status.pinned, changes.start)
             if not look.waits:
                 memory.unblock()

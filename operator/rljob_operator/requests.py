@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Iterable
 
-from rljob_operator.api import CLAIMS, CONFIG_MAPS, PODS, Api, ApiError, Kind, Object
+from rljob_operator.api import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Api, ApiError, Kind, Object
 from rljob_operator.job import Blocked
 
-_READABLE = (CLAIMS, CONFIG_MAPS, PODS)
+_READABLE = (CLAIMS, CONFIG_MAPS, PODS, SERVICES)
 
 
 async def create(api: Api, body: Object) -> Object | None:

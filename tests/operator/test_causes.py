@@ -6,9 +6,9 @@ import pytest
 
 from rljob_api.errors import ManifestError
 from rljob_api.validation import parse_job
-from rljob_operator.api import CLAIMS, PODS, Kind
+from rljob_operator.api import CLAIMS, PODS, SERVICES, Kind
 from tests.operator import kubelet
-from tests.operator.team import TWO_PODS, manifest
+from tests.operator.team import DECOUPLED, TWO_PODS, manifest
 from tests.support.cluster.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("operator")
@@ -88,6 +88,20 @@ def test_a_quota_shows_and_the_job_starts_when_it_is_lifted(small_team):
     team.request("DELETE", quotas, "gpus")
     team.until_pods("greedy", "trainer-0-0")
     team.until("greedy", reason="Scheduling", restarts=0)
+
+
+def test_a_refused_service_shows_and_is_made_when_it_can_be(small_team):
+    team, quotas = small_team, Kind("v1", "resourcequotas")
+    spec = {"hard": {"services": "0"}}
+    team.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "names"}, "spec": spec})
+    wait_for(lambda: team.request("GET", quotas, "names")["status"].get("used"), "the quota to be counted")
+    team.submit("nameless", **DECOUPLED)
+    team.until_pods("nameless", "trainer-0-0", "generation-0-0", "generation-0-1")
+    team.run("nameless-trainer-0-0")
+    assert_shown(team, "nameless", "Starting", "QuotaExceeded", "Service")
+    team.request("DELETE", quotas, "names")
+    team.until("nameless", reason="Loading", restarts=0)
+    assert team.objects(SERVICES, "nameless")
 
 
 def test_a_job_starts_when_its_claim_appears(team):

@@ -12,6 +12,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_operator.api import JOBS
 from tests.operator.harness import ROOT, install_crd
 from tests.operator.team import DECOUPLED, Refused, Team, manifest
+from tests.support.cluster.waiting import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +43,8 @@ def test_every_field_is_described_and_none_is_filled_in():
 
 
 def test_kubectl_explain_gives_meaning_and_default(api_server, team):
+    # The schema is published a moment after the CRD is established.
+    wait_for(lambda: api_server.kubectl("explain", "rljob", check=False).returncode == 0, "the schema")
     words = " ".join(api_server.kubectl("explain", "rljob.spec.backoffLimit").stdout.split())
     assert "Preemptions do not count. Default: 3." in words
 

@@ -8,13 +8,13 @@ import time
 import pytest
 
 from rljob_api.protocol import MAX_REPLY_BYTES, Report
-from rljob_operator.api import CLAIMS, CONFIG_MAPS, JOBS, PODS, SECRETS, Kind
+from rljob_operator.api import CLAIMS, CONFIG_MAPS, JOBS, PODS, SECRETS, SERVICES, Kind
 from tests.operator import kubelet
 from tests.operator.team import DECOUPLED, TWO_PODS, stand_in
 from tests.support.cluster.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("operator")
-SERVICES, POLICIES = Kind("v1", "services"), Kind("networking.k8s.io/v1", "networkpolicies")
+POLICIES = Kind("networking.k8s.io/v1", "networkpolicies")
 
 
 def reporting(**fields):
@@ -179,10 +179,14 @@ def test_deleting_a_job_leaves_only_its_storage(team):
     team.create(config_map("notes", **{"a.txt": "a"}))
     name = team.submit("", {"generateName": "gone-"}, files=["notes"], **DECOUPLED)["metadata"]["name"]
     team.until_pods(name, "trainer-0-0", "generation-0-0", "generation-0-1")
+    assert not team.objects(SERVICES, name), "pods that wait for a node need no names"
+    team.run(f"{name}-trainer-0-0")
+    wait_for(lambda: team.objects(SERVICES, name), "the Service")
     kinds = (PODS, SERVICES, SECRETS, CONFIG_MAPS, POLICIES)
     assert [len(team.objects(kind, name)) for kind in kinds] == [3, 1, 1, 1, 1]
     assert "finalizers" not in team.request("GET", JOBS, name)["metadata"]
     team.request("DELETE", JOBS, name)
+    team.finish_stopping(f"{name}-trainer-0-0")
     wait_for(lambda: not any(team.objects(kind, name) for kind in kinds), "the garbage collector", interval=1)
     assert len(team.objects(CLAIMS, name)) == 1
 

@@ -13,7 +13,7 @@ from rljob_operator.config import Config
 from rljob_operator.images import _with_digest
 from rljob_operator.job import Job
 from rljob_operator.objects.pods import choose_image, worker_pod
-from rljob_operator.objects.shared import shared_objects
+from rljob_operator.objects.shared import services, shared_objects
 from rljob_operator.pod import Pod
 from tests.operator import kubelet
 from tests.operator.team import DECOUPLED, TWO_PODS, manifest
@@ -75,7 +75,7 @@ def test_a_pod_has_shared_memory_its_devices_and_no_kubernetes_token():
 
 def test_trainers_can_look_each_other_up_before_they_are_ready_and_attempts_share_no_rendezvous():
     job = job_of("x" * 40, **TWO_PODS)
-    (service,) = (each for each in shared_objects(job, CONFIG, "token") if each["kind"] == "Service")
+    (service,) = services(job)
     first, second = pod_of(job, attempt=9999), pod_of(job, number=1, attempt=9999)
     assert (service["spec"]["clusterIP"], service["spec"]["publishNotReadyAddresses"]) == ("None", True)
     assert service["spec"]["selector"].items() <= first["metadata"]["labels"].items()

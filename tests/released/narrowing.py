@@ -1,6 +1,7 @@
 """Finds what an older CRD took that a newer one refuses, drops or reads differently."""
 
 import math
+import re
 
 _UPPER = ("maximum", "maxLength", "maxItems", "maxProperties")
 _LOWER = ("minimum", "minLength", "minItems", "minProperties")
@@ -54,7 +55,12 @@ def _default(field):
 
 
 def _rules(field):
-    return {(rule.get("fieldPath", ""), rule["rule"]) for rule in field.get(_RULES, ())}
+    """The one rule that keeps fields from changing counts as a rule on each field that its message can name."""
+    rules = set()
+    for rule in field.get(_RULES, ()):
+        fixed = re.findall(r"'spec(\.[\w.]+)'", rule.get("messageExpression", ""))
+        rules |= {(path, "immutable") for path in fixed} or {(rule.get("fieldPath", ""), rule["rule"])}
+    return rules
 
 
 def _binds_old_fields(rule, field):

@@ -54,6 +54,8 @@ def test_the_crd_drops_and_narrows_nothing(release):
         (lambda spec: spec["required"].append("steps"), ["spec: required"]),
         (lambda spec: spec["x-kubernetes-validations"].append({"fieldPath": ".seed", "rule": "x"}), ["spec: rules"]),
         (lambda spec: spec["x-kubernetes-validations"].append({"fieldPath": ".new", "rule": "x"}), []),
+        (lambda spec: spec["x-kubernetes-validations"][-1].update(messageExpression="'spec.suspend'"), ["spec: rules"]),
+        (lambda spec: spec["x-kubernetes-validations"][-1].update(rule="x", messageExpression="'spec.new'"), []),
         (lambda spec: spec["properties"]["batchSize"].pop("maximum"), []),
     ],
 )

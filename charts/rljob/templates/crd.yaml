@@ -1268,137 +1268,115 @@ spec:
             - fieldPath: .models.actor
               rule: has(self.models.actor.path) != has(self.models.actor.fromJob)
               message: give either path, a hub name or a folder, or fromJob.
-            - fieldPath: .accelerator
-              rule: 'has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator : !(has(oldSelf.accelerator))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .profile
-              rule: 'has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile : !(has(oldSelf.profile))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .trainer
-              rule: 'has(self.trainer) ? has(oldSelf.trainer) && self.trainer == oldSelf.trainer : !(has(oldSelf.trainer))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.backend
-              rule: 'has(self.generation) && has(self.generation.backend) ? has(oldSelf.generation) && has(oldSelf.generation.backend)
-                && self.generation.backend == oldSelf.generation.backend : !(has(oldSelf.generation) && has(oldSelf.generation.backend))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.args
-              rule: 'has(self.generation) && has(self.generation.args) ? has(oldSelf.generation) && has(oldSelf.generation.args)
-                && self.generation.args == oldSelf.generation.args : !(has(oldSelf.generation) && has(oldSelf.generation.args))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.weightSync
-              rule: 'has(self.generation) && has(self.generation.weightSync) ? has(oldSelf.generation) && has(oldSelf.generation.weightSync)
-                && self.generation.weightSync == oldSelf.generation.weightSync : !(has(oldSelf.generation) && has(oldSelf.generation.weightSync))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.maxCacheTokens
-              rule: 'has(self.generation) && has(self.generation.maxCacheTokens) ? has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens)
-                && self.generation.maxCacheTokens == oldSelf.generation.maxCacheTokens : !(has(oldSelf.generation) &&
-                has(oldSelf.generation.maxCacheTokens))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.timeoutSeconds
-              rule: 'has(self.generation) && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
+            - rule: 'self == oldSelf || (has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
+                : !(has(oldSelf.accelerator))) && (has(self.profile) ? has(oldSelf.profile) && self.profile == oldSelf.profile
+                : !(has(oldSelf.profile))) && (has(self.trainer) ? has(oldSelf.trainer) && self.trainer == oldSelf.trainer
+                : !(has(oldSelf.trainer))) && (has(self.generation) && has(self.generation.backend) ? has(oldSelf.generation)
+                && has(oldSelf.generation.backend) && self.generation.backend == oldSelf.generation.backend : !(has(oldSelf.generation)
+                && has(oldSelf.generation.backend))) && (has(self.generation) && has(self.generation.args) ? has(oldSelf.generation)
+                && has(oldSelf.generation.args) && self.generation.args == oldSelf.generation.args : !(has(oldSelf.generation)
+                && has(oldSelf.generation.args))) && (has(self.generation) && has(self.generation.weightSync) ? has(oldSelf.generation)
+                && has(oldSelf.generation.weightSync) && self.generation.weightSync == oldSelf.generation.weightSync :
+                !(has(oldSelf.generation) && has(oldSelf.generation.weightSync))) && (has(self.generation) && has(self.generation.maxCacheTokens)
+                ? has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens) && self.generation.maxCacheTokens
+                == oldSelf.generation.maxCacheTokens : !(has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens)))
+                && (has(self.generation) && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
                 && self.generation.timeoutSeconds == oldSelf.generation.timeoutSeconds : !(has(oldSelf.generation) &&
-                has(oldSelf.generation.timeoutSeconds))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.stagingSize
-              rule: 'has(self.generation) && has(self.generation.stagingSize) ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize)
-                && self.generation.stagingSize == oldSelf.generation.stagingSize : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.profile
-              rule: 'has(self.generation) && has(self.generation.profile) ? has(oldSelf.generation) && has(oldSelf.generation.profile)
-                && self.generation.profile == oldSelf.generation.profile : !(has(oldSelf.generation) && has(oldSelf.generation.profile))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .generation.template
-              rule: 'has(self.generation) && has(self.generation.template) ? has(oldSelf.generation) && has(oldSelf.generation.template)
-                && self.generation.template == oldSelf.generation.template : !(has(oldSelf.generation) && has(oldSelf.generation.template))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .scheduling
-              rule: 'has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .storage
-              rule: 'has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !(has(oldSelf.storage))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .files
-              rule: 'has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .packages
-              rule: 'has(self.packages) ? has(oldSelf.packages) && self.packages == oldSelf.packages : !(has(oldSelf.packages))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .image
-              rule: 'has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !(has(oldSelf.image))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .imagePullSecrets
-              rule: 'has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets
-                : !(has(oldSelf.imagePullSecrets))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .serviceAccountName
-              rule: 'has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName
-                : !(has(oldSelf.serviceAccountName))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .env
-              rule: 'has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !(has(oldSelf.env))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .envFrom
-              rule: 'has(self.envFrom) ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom : !(has(oldSelf.envFrom))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .stallSeconds
-              rule: 'has(self.stallSeconds) ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds :
-                !(has(oldSelf.stallSeconds))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .algorithm
-              rule: 'has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .allocation
-              rule: 'has(self.allocation) ? has(oldSelf.allocation) && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .models
-              rule: 'has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .rewards
-              rule: 'has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .data
-              rule: 'has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .sampling
-              rule: 'has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .steps
-              rule: 'has(self.steps) ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .epochs
-              rule: 'has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !(has(oldSelf.epochs))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .batchSize
-              rule: 'has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize : !(has(oldSelf.batchSize))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .maxTokensPerMicroBatch
-              rule: 'has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch) && self.maxTokensPerMicroBatch
-                == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .seed
-              rule: 'has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !(has(oldSelf.seed))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .checkpoint
-              rule: 'has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !(has(oldSelf.checkpoint))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .resumeFrom
-              rule: 'has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .evaluation
-              rule: 'has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .replay
-              rule: 'has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .hooks
-              rule: 'has(self.hooks) ? has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .logging
-              rule: 'has(self.logging) ? has(oldSelf.logging) && self.logging == oldSelf.logging : !(has(oldSelf.logging))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
-            - fieldPath: .rehearsal
-              rule: 'has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal : !(has(oldSelf.rehearsal))'
-              message: cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint.
+                has(oldSelf.generation.timeoutSeconds))) && (has(self.generation) && has(self.generation.stagingSize)
+                ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize) && self.generation.stagingSize == oldSelf.generation.stagingSize
+                : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize))) && (has(self.generation) && has(self.generation.profile)
+                ? has(oldSelf.generation) && has(oldSelf.generation.profile) && self.generation.profile == oldSelf.generation.profile
+                : !(has(oldSelf.generation) && has(oldSelf.generation.profile))) && (has(self.generation) && has(self.generation.template)
+                ? has(oldSelf.generation) && has(oldSelf.generation.template) && self.generation.template == oldSelf.generation.template
+                : !(has(oldSelf.generation) && has(oldSelf.generation.template))) && (has(self.scheduling) ? has(oldSelf.scheduling)
+                && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling))) && (has(self.storage) ? has(oldSelf.storage)
+                && self.storage == oldSelf.storage : !(has(oldSelf.storage))) && (has(self.files) ? has(oldSelf.files)
+                && self.files == oldSelf.files : !(has(oldSelf.files))) && (has(self.packages) ? has(oldSelf.packages)
+                && self.packages == oldSelf.packages : !(has(oldSelf.packages))) && (has(self.image) ? has(oldSelf.image)
+                && self.image == oldSelf.image : !(has(oldSelf.image))) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
+                && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets))) && (has(self.serviceAccountName)
+                ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName : !(has(oldSelf.serviceAccountName)))
+                && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !(has(oldSelf.env))) && (has(self.envFrom)
+                ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom : !(has(oldSelf.envFrom))) && (has(self.stallSeconds)
+                ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds)))
+                && (has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm)))
+                && (has(self.allocation) ? has(oldSelf.allocation) && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation)))
+                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models)))
+                && (has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards)))
+                && (has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling)
+                ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling))) && (has(self.steps)
+                ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps))) && (has(self.epochs) ? has(oldSelf.epochs)
+                && self.epochs == oldSelf.epochs : !(has(oldSelf.epochs))) && (has(self.batchSize) ? has(oldSelf.batchSize)
+                && self.batchSize == oldSelf.batchSize : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch)
+                ? has(oldSelf.maxTokensPerMicroBatch) && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch
+                : !(has(oldSelf.maxTokensPerMicroBatch))) && (has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed
+                : !(has(oldSelf.seed))) && (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
+                : !(has(oldSelf.checkpoint))) && (has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom ==
+                oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) && (has(self.evaluation) ? has(oldSelf.evaluation) &&
+                self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) && (has(self.replay) ? has(oldSelf.replay)
+                && self.replay == oldSelf.replay : !(has(oldSelf.replay))) && (has(self.hooks) ? has(oldSelf.hooks) &&
+                self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))) && (has(self.logging) ? has(oldSelf.logging) && self.logging
+                == oldSelf.logging : !(has(oldSelf.logging))) && (has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal
+                == oldSelf.rehearsal : !(has(oldSelf.rehearsal)))'
+              messageExpression: '(!(has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
+                : !(has(oldSelf.accelerator))) ? ''spec.accelerator'' : !(has(self.profile) ? has(oldSelf.profile) &&
+                self.profile == oldSelf.profile : !(has(oldSelf.profile))) ? ''spec.profile'' : !(has(self.trainer) ?
+                has(oldSelf.trainer) && self.trainer == oldSelf.trainer : !(has(oldSelf.trainer))) ? ''spec.trainer''
+                : !(has(self.generation) && has(self.generation.backend) ? has(oldSelf.generation) && has(oldSelf.generation.backend)
+                && self.generation.backend == oldSelf.generation.backend : !(has(oldSelf.generation) && has(oldSelf.generation.backend)))
+                ? ''spec.generation.backend'' : !(has(self.generation) && has(self.generation.args) ? has(oldSelf.generation)
+                && has(oldSelf.generation.args) && self.generation.args == oldSelf.generation.args : !(has(oldSelf.generation)
+                && has(oldSelf.generation.args))) ? ''spec.generation.args'' : !(has(self.generation) && has(self.generation.weightSync)
+                ? has(oldSelf.generation) && has(oldSelf.generation.weightSync) && self.generation.weightSync == oldSelf.generation.weightSync
+                : !(has(oldSelf.generation) && has(oldSelf.generation.weightSync))) ? ''spec.generation.weightSync'' :
+                !(has(self.generation) && has(self.generation.maxCacheTokens) ? has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens)
+                && self.generation.maxCacheTokens == oldSelf.generation.maxCacheTokens : !(has(oldSelf.generation) &&
+                has(oldSelf.generation.maxCacheTokens))) ? ''spec.generation.maxCacheTokens'' : !(has(self.generation)
+                && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
+                && self.generation.timeoutSeconds == oldSelf.generation.timeoutSeconds : !(has(oldSelf.generation) &&
+                has(oldSelf.generation.timeoutSeconds))) ? ''spec.generation.timeoutSeconds'' : !(has(self.generation)
+                && has(self.generation.stagingSize) ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize) &&
+                self.generation.stagingSize == oldSelf.generation.stagingSize : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize)))
+                ? ''spec.generation.stagingSize'' : !(has(self.generation) && has(self.generation.profile) ? has(oldSelf.generation)
+                && has(oldSelf.generation.profile) && self.generation.profile == oldSelf.generation.profile : !(has(oldSelf.generation)
+                && has(oldSelf.generation.profile))) ? ''spec.generation.profile'' : !(has(self.generation) && has(self.generation.template)
+                ? has(oldSelf.generation) && has(oldSelf.generation.template) && self.generation.template == oldSelf.generation.template
+                : !(has(oldSelf.generation) && has(oldSelf.generation.template))) ? ''spec.generation.template'' : !(has(self.scheduling)
+                ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling))) ? ''spec.scheduling''
+                : !(has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !(has(oldSelf.storage)))
+                ? ''spec.storage'' : !(has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files)))
+                ? ''spec.files'' : !(has(self.packages) ? has(oldSelf.packages) && self.packages == oldSelf.packages :
+                !(has(oldSelf.packages))) ? ''spec.packages'' : !(has(self.image) ? has(oldSelf.image) && self.image ==
+                oldSelf.image : !(has(oldSelf.image))) ? ''spec.image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
+                && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets))) ? ''spec.imagePullSecrets''
+                : !(has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName
+                : !(has(oldSelf.serviceAccountName))) ? ''spec.serviceAccountName'' : !(has(self.env) ? has(oldSelf.env)
+                && self.env == oldSelf.env : !(has(oldSelf.env))) ? ''spec.env'' : !(has(self.envFrom) ? has(oldSelf.envFrom)
+                && self.envFrom == oldSelf.envFrom : !(has(oldSelf.envFrom))) ? ''spec.envFrom'' : !(has(self.stallSeconds)
+                ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds)))
+                ? ''spec.stallSeconds'' : !(has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm
+                : !(has(oldSelf.algorithm))) ? ''spec.algorithm'' : !(has(self.allocation) ? has(oldSelf.allocation) &&
+                self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.models)
+                ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models))) ? ''spec.models'' : !(has(self.rewards)
+                ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) ? ''spec.rewards''
+                : !(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))) ? ''spec.data''
+                : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling)))
+                ? ''spec.sampling'' : !(has(self.steps) ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps)))
+                ? ''spec.steps'' : !(has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !(has(oldSelf.epochs)))
+                ? ''spec.epochs'' : !(has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize
+                : !(has(oldSelf.batchSize))) ? ''spec.batchSize'' : !(has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
+                && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch)))
+                ? ''spec.maxTokensPerMicroBatch'' : !(has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed
+                : !(has(oldSelf.seed))) ? ''spec.seed'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint
+                == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) ? ''spec.checkpoint'' : !(has(self.resumeFrom) ? has(oldSelf.resumeFrom)
+                && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) ? ''spec.resumeFrom'' : !(has(self.evaluation)
+                ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) ? ''spec.evaluation''
+                : !(has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
+                ? ''spec.replay'' : !(has(self.hooks) ? has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks)))
+                ? ''spec.hooks'' : !(has(self.logging) ? has(oldSelf.logging) && self.logging == oldSelf.logging : !(has(oldSelf.logging)))
+                ? ''spec.logging'' : !(has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal
+                : !(has(oldSelf.rehearsal))) ? ''spec.rehearsal'' : ''spec'') + ": cannot be changed. Create a new job;
+                with resumeFrom it goes on from this one''s checkpoint."'
           status:
             type: object
             properties:

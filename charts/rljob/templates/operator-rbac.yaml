@@ -45,8 +45,8 @@ rules:
   # The second is asked of whoever sets blockOwnerDeletion. No finalizer is ever added.
   - {apiGroups: [rljob.dev], resources: [rljobs/status, rljobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [secrets, services], verbs: [create]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims, services], verbs: [get, create]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   {{- if $.Values.networkPolicy.enabled }}

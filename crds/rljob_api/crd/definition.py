@@ -86,10 +86,10 @@ def definition() -> Schema:
 
 def _spec() -> Schema:
     flat = flat_schema(RLJobSpec)
-    rules = [*_SPEC_RULES, *((f".{'.'.join(path)}", _unchanged(path), _IMMUTABLE) for path in _immutable(flat))]
+    rules = [{"fieldPath": path, "rule": rule, "message": message} for path, rule, message in _SPEC_RULES]
     return structural(flat, with_defaults=True) | {
         "description": "What to train, and on what.",
-        _RULES: [{"fieldPath": path, "rule": rule, "message": message} for path, rule, message in rules],
+        _RULES: [*rules, _immutability_rule(flat)],
     }
 
 
@@ -100,6 +100,16 @@ def _status() -> Schema:
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     # It has one writer, so the API server need not track who owns each field. That was a quarter of a write's cost.
     return status | {"x-kubernetes-map-type": "atomic"}
+
+
+def _immutability_rule(spec: Schema) -> Schema:
+    """One rule, which a status write leaves at its first test. A rule for each field tripled that write's cost."""
+    tests = {".".join(path): f"({_unchanged(path)})" for path in _immutable(spec)}
+    first_changed = "".join(f"!{test} ? 'spec.{field}' : " for field, test in tests.items())
+    return {
+        "rule": f"self == oldSelf || {' && '.join(tests.values())}",
+        "messageExpression": f"({first_changed}'spec') + \": {_IMMUTABLE}\"",
+    }
 
 
 def _immutable(section: Schema, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

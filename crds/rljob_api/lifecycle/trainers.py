@@ -95,12 +95,13 @@ def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     elif report and report.waiting_for_servers:
         phase = Phase.RUNNING if report.total_steps is not None or status.phase is Phase.RUNNING else Phase.STARTING
         servers = status.condition("ServersReady")
-        why = servers.message if servers and servers.status == "False" else ""
+        why = servers.message if servers and servers.status == "False" else obstacle.cause.message if obstacle else ""
         turn.enter(phase, Cause("WaitingForServers", f"The trainer is waiting for a generation server. {why}".strip()))
     elif report and report.total_steps is not None:
         turn.enter(Phase.RUNNING, Cause("Training", "The trainer is running."))
     elif status.phase is not Phase.RUNNING:
-        turn.enter(Phase.STARTING, waiting or Cause("Loading", "The trainer is loading its models and data."))
+        default = Cause("Loading", "The trainer is loading its models and data.")
+        turn.enter(Phase.STARTING, obstacle.cause if obstacle else waiting or default)
 
 
 def _current(turn: Turn) -> dict[int, Worker]:

@@ -16,15 +16,19 @@ READ_TOKEN_KEY = "read-token"
 
 
 def shared_objects(job: Job, config: Config, read_token: str) -> list[Object]:
-    names = job.names
-    objects = [_secret(job, read_token)]
+    """What must exist before a pod does."""
+    policy = config.network_policy
+    return [_secret(job, read_token), *([_network_policy(job.names, policy.readers)] if policy.enabled else [])]
+
+
+def services(job: Job) -> list[Object]:
+    """Made when a pod has a node: Kubernetes matches every new pod against every Service of its namespace."""
+    names, objects = job.names, []
     if job.plan.trainer_pods > 1:
         # Trainers look each other up before they are ready.
         objects.append(_service(names, names.stem, "trainer", publish_unready=True))
     if job.plan.generation and job.plan.generation.decoupled:
         objects.append(_service(names, names.servers, "generation", publish_unready=False))
-    if config.network_policy.enabled:
-        objects.append(_network_policy(names, config.network_policy.readers))
     return objects
 
 
