@@ -21,16 +21,17 @@ def compare(trial: Trial) -> tuple[Measurement, Measurement]:
 
 def tenfold() -> None:
     """One step of the grpo workload, and one of ten times as many rows."""
-    seconds = []
+    seconds, tokens = [], []
     for scale in (1, 10):
         trial = gsm8k_trial("grpo", steps=1, scale=scale)
         run = run_rljob(trial)
         seconds.append(run.steps[0]["step_seconds"])
-        size = f"{trial.batch_size} rows, {run.steps[0]['completion_tokens']} completion tokens"
+        tokens.append(run.steps[0]["completion_tokens"])
+        size = f"{trial.batch_size} rows, {tokens[-1]} completion tokens"
         print(
             f"{size}: {seconds[-1]:.0f} s, {run.peak_bytes / GIB:.2f} GiB; {_beside_estimate(trial, run)}", flush=True
         )
-    print(f"Ten times the batch takes {seconds[1] / seconds[0]:.1f} times as long")
+    print(f"{tokens[1] / tokens[0]:.1f} times the tokens take {seconds[1] / seconds[0]:.1f} times as long")
 
 
 def sizes_of(trial: Trial) -> Dimensions:

@@ -13,6 +13,7 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _TUNABLES, _NO_SMALL_BLOCK_CACHES = "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_KERNELS_KEPT = 32  # a micro-batch needs about 15, which all its layers share
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -56,6 +57,15 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN, and torch's layer over it, each keep 1,024 shapes' kernels, and every micro-batch brings new shapes.
+
+    They lie in the gaps between tensors, so memory would grow with the batch. Call it before torch computes.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(_KERNELS_KEPT))
 
 
 def restart_without_small_block_caches() -> None:

@@ -24,8 +24,9 @@ class Pack:
     targets: Tensor  # the tokens with a loss
 
     def to(self, device: torch.device) -> Self:
+        """A copy for one pass. The masks that attention caches go with it, so that they do not add up over a batch."""
         tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, **tensors)  # type: ignore[arg-type]
+        return replace(self, segments=self.segments and Segments(self.segments.trees), **tensors)
 
 
 def model_inputs(batch: Batch, head: Head) -> list[tuple[Tensor, Tensor]]:

@@ -85,6 +85,7 @@ class Launcher:
         # Some libraries start the CUDA driver when they are imported, and a started driver does not survive a fork.
         if self.assignment.accelerator == "cpu":
             machine.keep_freed_memory()
+            machine.keep_few_kernels()
             if self.trains:
                 importlib.import_module("rljob_worker.session")
 
