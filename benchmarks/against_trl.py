@@ -1,6 +1,7 @@
 """RLJob with its defaults and then TRL with its best settings, on the same rows, model and cores."""
 
-from benchmarks.runs import GIB, Measurement, manifest_of, run_rljob, run_trl
+from benchmarks.process_memory import GIB
+from benchmarks.runs import Measurement, manifest_of, run_rljob, run_trl
 from benchmarks.workloads import UNITS, Trial, gsm8k_trial
 from rljob_api.dimensions import Dimensions
 from rljob_api.memory import estimate_memory

@@ -4,11 +4,11 @@ import argparse
 import json
 import multiprocessing
 import os
-import resource
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from benchmarks.process_memory import MIB, resident_bytes
 
 TOKENIZER = "distilbert/distilgpt2"
 BATCHES = 1000
@@ -37,7 +37,7 @@ def peak_mebibytes(rows: int) -> float:
         schedule = Schedule(data.train, spec)
         for number in range(BATCHES):
             schedule.batch(number)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    return resident_bytes("VmHWM") / MIB
 
 
 def main(small: int = 10_000, large: int = 1_000_000) -> None:

@@ -19,6 +19,7 @@ import aiohttp
 import psutil
 from aiohttp import web
 
+from benchmarks.process_memory import resident_bytes
 from rljob_api.protocol import HTTP_PORT, Report
 from rljob_operator.api import JOBS, PODS, Kind, Object
 from rljob_operator.poller import COPIES_PER_SECOND
@@ -179,7 +180,7 @@ async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, 
         before = await writes(session)
         await asyncio.sleep(seconds)
         idle_writes = await writes(session) - before
-    peak = int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    peak = resident_bytes("VmHWM", process.pid)
     return (
         f"{peak / 1e6:.0f} MB at most, {cores:.2f} cores, progress at most {age} s old, "
         f"{idle_writes} writes but Leases in {seconds:.0f} s of no change"

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import re
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 
+from benchmarks.process_memory import MIB, resident_bytes
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_spec
 from rljob_worker.batch import Batch
@@ -45,18 +45,14 @@ def peak_mebibytes(folder: Path, allocation: str, rank: int) -> float:
     sections = {"algorithm": {"name": "sft"}, "data": {"train": [{"path": "unused"}]}, "allocation": allocation}
     (actor,) = make_plan(parse_spec(sections | {"models": {"actor": {"path": str(folder)}}})).replicas
     batch = Batch.of([[Tokens(list(range(TOKENS)), [False] + [True] * (TOKENS - 1))]] * 4)
-    before = _status("VmRSS")
+    before = resident_bytes("VmRSS")
     engine = create_engine(EngineConfig(actor, folder, "language", TOKENS), ranks)
     for _ in range(2):
         engine.train_batch(batch, lambda _, outputs: -outputs.logprobs.sum(), 1e-5)
     if not all([weight.isfinite().all() for _, weight in engine.weights()]):  # noqa: C419 (every rank must drain it)
         raise RuntimeError("training gave weights that are not finite")
     ranks.barrier()
-    return _status("VmHWM") - before
-
-
-def _status(name: str) -> float:
-    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    return (resident_bytes("VmHWM") - before) / MIB
 
 
 def main() -> None:
@@ -68,7 +64,7 @@ def main() -> None:
         folder, peaks = Path(name), {}
         with ProcessPoolExecutor(1, context) as pool:
             weights = pool.submit(write_model, folder).result()
-        print(f"Llama of {weights / 1e6:.0f}M weights: {16 * weights / (1 << 20):.0f} MiB with gradients and moments")
+        print(f"Llama of {weights / 1e6:.0f}M weights: {16 * weights / MIB:.0f} MiB with gradients and moments")
         for allocation, size in ALLOCATIONS.items():
             with ProcessPoolExecutor(size, context) as pool:
                 peaks[allocation] = max(pool.map(peak_mebibytes, [folder] * size, [allocation] * size, range(size)))

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -13,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks import workloads
+from benchmarks.process_memory import GIB, resident_bytes
 from benchmarks.workloads import Trial
 
-GIB = 1 << 30
 # Without these, glibc returns every large tensor's memory to the system. Our worker sets the same for itself.
 _TRL_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -83,8 +82,8 @@ def _run_for_peak_memory(command: list[str], folder: Path, environment: dict[str
         while process.poll() is None:
             with contextlib.suppress(psutil.Error, OSError):
                 for member in (process, *process.children(recursive=True)):
-                    if found := re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{member.pid}/status").read_text()):
-                        peaks[member.pid] = int(found[1]) << 10
+                    if peak := resident_bytes("VmHWM", member.pid):
+                        peaks[member.pid] = peak
                     if peaks.get(member.pid, 0) < max(peaks.values(), default=0):
                         private[member.pid] = max(private.get(member.pid, 0), member.memory_full_info().uss)
                 process.wait(timeout=1)
