@@ -64,8 +64,9 @@ def keep_few_kernels() -> None:
 
     They lie in the gaps between tensors, so memory would grow with the batch. Call it before torch computes.
     """
-    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(variable, str(_KERNELS_KEPT))
+    if platform.machine() == "x86_64":  # other processors have other kernels, which layers may not share
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, str(_KERNELS_KEPT))
 
 
 def restart_without_small_block_caches() -> None:
