@@ -48,6 +48,7 @@ class Assignment(Message):
     job_outputs: dict[str, str] = {}  # the output folder of each job that `fromJob` names
     scratch: str  # an empty local folder of this worker's own
     outcome_file: str  # where the worker leaves its Outcome as JSON: the termination message in a pod
+    followed: bool = False  # its history is being copied, so it waits a moment for that before it exits
     grace_seconds: float = 30.0  # between SIGTERM and SIGKILL
     host: str = "127.0.0.1"  # the address to listen on
     port: int = HTTP_PORT

@@ -125,16 +125,6 @@ def test_a_restart_replaces_abandoned_steps_also_inside_a_merged_point_and_under
     assert marks == [("checkpoint", 2502), ("restart", 3000), ("checkpoint", 4000)]
 
 
-def test_a_trainer_that_is_still_loading_learns_that_it_has_a_follower():
-    asked = []
-
-    async def fetch(route):
-        asked.append(route)
-
-    asyncio.run(Run().keeper.follow(JOB, Report(), fetch))
-    assert asked == [HISTORY_ROUTE]
-
-
 def test_writes_are_spaced_out_and_a_refused_one_is_made_up_for():
     async def scenario():
         for step in range(1, 50):

@@ -73,6 +73,11 @@ def test_a_pod_has_shared_memory_its_devices_and_no_kubernetes_token():
     assert main(pod_of(job_of(accelerator="cpu")))["resources"]["limits"] == {}
 
 
+def test_only_the_first_trainer_waits_for_its_curves_to_be_copied():
+    job = job_of("x", **TWO_PODS)
+    assert [assignment(pod_of(job, number=number)).followed for number in (0, 1)] == [True, False]
+
+
 def test_trainers_can_look_each_other_up_before_they_are_ready_and_attempts_share_no_rendezvous():
     job = job_of("x" * 40, **TWO_PODS)
     (service,) = services(job)

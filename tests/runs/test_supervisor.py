@@ -1,5 +1,6 @@
 """The supervisor's routes on a running job, and its judgement on its own."""
 
+import asyncio
 import http.client
 import json
 import time
@@ -8,6 +9,7 @@ from zipfile import ZipFile
 
 import psutil
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 from prometheus_client.parser import text_string_to_metric_families
 
 from rljob_api import protocol
@@ -19,11 +21,13 @@ from rljob_worker.downloads import downloading
 from rljob_worker.output.lines import last_step, read_steps
 from rljob_worker.output.step_files import json_line
 from rljob_worker.reporting import Reporter
-from rljob_worker.supervisor.auth import READ_ROUTES
+from rljob_worker.supervisor.auth import READ_ROUTES, auth_headers
 from rljob_worker.supervisor.logs import Redactor
 from rljob_worker.supervisor.outcomes import last_words, outcome, outcome_of_error, outcome_of_exit
+from rljob_worker.supervisor.routes import Routes
 from rljob_worker.supervisor.state import WorkerState
 from tests.runs.specs import GRPO, SFT, TWO_PODS, hold_before, processes_in, release
+from tests.support.cluster.waiting import wait_for
 from tests.support.jobs import run_job, start_job
 from tests.support.ranks import run_ranks
 
@@ -73,13 +77,17 @@ def test_a_running_job_reports_on_loopback_to_those_with_its_token(folder):
     assert any(line["process"] == "rank 0" and line["message"].startswith("step 3/3") for line in lines)
 
 
+def suspend_tree(process):
+    """A process that is told to stop still finishes a fork, so its children are listed only once it has stopped."""
+    process.suspend()
+    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the process to stop")
+    return [process, *(each for child in process.children() for each in suspend_tree(child))]
+
+
 def test_a_trainer_answers_while_its_peer_is_late_and_then_they_meet(folder):
     with start_job(SFT | TWO_PODS | {"steps": 1}, folder) as job:
         job.tick()
-        late = psutil.Process(job.worker(number=0).process.pid)
-        held = [late.suspend() or late, *late.children(recursive=True)]
-        for process in held:
-            process.suspend()
+        held = suspend_tree(psutil.Process(job.worker(number=0).process.pid))
         early = job.worker(number=1)
         job.until(lambda: early.state.report and early.state.report.activity == "waiting for the other ranks")
         for process in held:
@@ -117,6 +125,25 @@ def state_of(ranks=2, index=0, began=True):
 
 def end(state, rank, ending, reason=""):
     state.hear(rank, {"kind": "ended", "outcome": outcome(ending, reason).model_dump()}, 0)
+
+
+def test_a_job_that_ends_before_its_first_poll_waits_until_its_curves_are_copied(tmp_path, monkeypatch):
+    monkeypatch.setenv(protocol.TOKEN_VARIABLE, "token")
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    state = state_of()
+    state.assignment = state.assignment.model_copy(update={"followed": True, "output": str(tmp_path)})
+    state.report = Report(step=1, total_steps=1)
+
+    async def scenario():
+        routes = Routes(state)
+        async with TestClient(TestServer(routes.application())) as client:
+            ending = asyncio.create_task(routes.let_follower_catch_up())
+            assert not (await asyncio.wait([ending], timeout=1.5))[0]
+            reply = await client.get(protocol.HISTORY_ROUTE, headers=auth_headers())
+            assert await reply.json() == [{"step": 1}]
+            await ending
+
+    asyncio.run(scenario())
 
 
 def test_a_stop_waits_for_every_ranks_checkpoint_for_the_whole_grace_period():

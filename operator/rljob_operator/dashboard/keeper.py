@@ -5,12 +5,10 @@ import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rljob_api.protocol import HISTORY_ROUTE, SAMPLES_ROUTE, Report
 from rljob_operator.dashboard.history import History, Json, history_name
-from rljob_operator.workers import WorkerError
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +45,6 @@ class HistoryKeeper:
     async def follow(self, job: Json, report: Report, fetch: Fetch) -> None:
         """Call it with each report of the job's trainer 0."""
         if report.total_steps is None:
-            # A trainer that knows of a follower waits for it before it exits, so a short job keeps its curves too.
-            with suppress(WorkerError):
-                await fetch(HISTORY_ROUTE)
             return
         followed = self._followed.setdefault(job["metadata"]["uid"], _Followed(job))
         async with followed.lock:

@@ -191,6 +191,7 @@ def _assignment(job: Job, pinned: Pinned, worker: WorkerId, pod: Object, acceler
         job_outputs={name: mounts.path(uri) for name, uri in pinned.job_outputs.items()},
         scratch=_SCRATCH,
         outcome_file=_OUTCOME_FILE,
+        followed=(worker.role, worker.number) == ("trainer", 0),
         grace_seconds=pod["spec"].get("terminationGracePeriodSeconds", 30),
         host="0.0.0.0",
         advertised_host=_ADDRESS_VARIABLE,

@@ -23,7 +23,7 @@ _FOLLOWER_PATIENCE_SECONDS = 15.0
 class Routes:
     def __init__(self, state: WorkerState) -> None:
         self._state, self._folder = state, live_folder(state.assignment)
-        self._history_read_to: int | None = None
+        self._history_read_to = -1 if state.assignment.followed else None
         self._registry = CollectorRegistry()
         self._registry.register(_Gauges(state))
 
@@ -38,7 +38,7 @@ class Routes:
         return application
 
     async def let_follower_catch_up(self) -> None:
-        """Whoever has been polling the history gets a moment to fetch its end, and then the last samples."""
+        """Whoever follows the history gets a moment to fetch its end, and then the last samples."""
         if self._history_read_to is None:
             return
         last = last_step(self._folder / METRICS, self._newest)
