@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import json
+import os
 import time
 from pathlib import Path
 from zipfile import ZipFile
@@ -23,6 +24,7 @@ from rljob_worker.output.step_files import json_line
 from rljob_worker.reporting import Reporter
 from rljob_worker.supervisor.auth import READ_ROUTES, auth_headers
 from rljob_worker.supervisor.logs import Redactor
+from rljob_worker.supervisor.main import main
 from rljob_worker.supervisor.outcomes import last_words, outcome, outcome_of_error, outcome_of_exit
 from rljob_worker.supervisor.routes import Routes
 from rljob_worker.supervisor.state import WorkerState
@@ -77,21 +79,18 @@ def test_a_running_job_reports_on_loopback_to_those_with_its_token(folder):
     assert any(line["process"] == "rank 0" and line["message"].startswith("step 3/3") for line in lines)
 
 
-def suspend_tree(process):
-    """A process that is told to stop still finishes a fork, so its children are listed only once it has stopped."""
-    process.suspend()
-    wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "the process to stop")
-    return [process, *(each for child in process.children() for each in suspend_tree(child))]
+def test_a_trainer_answers_while_its_peer_is_late_and_then_they_meet(folder, monkeypatch):
+    def main_with_the_first_late():
+        if json.loads(os.environ[protocol.ASSIGNMENT_VARIABLE])["index"] == 0:
+            wait_for((folder / "arrived").exists, "the test to let it start")
+        return main()
 
-
-def test_a_trainer_answers_while_its_peer_is_late_and_then_they_meet(folder):
+    monkeypatch.setattr("tests.support.jobs.main", main_with_the_first_late)
     with start_job(SFT | TWO_PODS | {"steps": 1}, folder) as job:
         job.tick()
-        held = suspend_tree(psutil.Process(job.worker(number=0).process.pid))
         early = job.worker(number=1)
         job.until(lambda: early.state.report and early.state.report.activity == "waiting for the other ranks")
-        for process in held:
-            process.resume()
+        (folder / "arrived").touch()
         assert job.finish().status.restarts == 0
 
 
