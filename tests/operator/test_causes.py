@@ -12,6 +12,7 @@ from tests.operator.team import DECOUPLED, TWO_PODS, manifest
 from tests.support.cluster.waiting import wait_for
 
 pytestmark = pytest.mark.usefixtures("operator")
+QUOTAS = Kind("v1", "resourcequotas")
 
 
 def container(**fields):
@@ -78,28 +79,30 @@ def test_a_volume_that_cannot_be_mounted_is_read_from_the_pods_events(api_server
     assert api_server.kubectl("describe", "rljob", "no-mount", "-n", team.namespace).stdout.count("not found") >= 2
 
 
+def allow_none(team, name, resource):
+    spec = {"hard": {resource: "0"}}
+    team.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name}, "spec": spec})
+    wait_for(lambda: team.request("GET", QUOTAS, name)["status"].get("used"), "the quota to be counted")
+
+
 def test_a_quota_shows_and_the_job_starts_when_it_is_lifted(small_team):
-    team, quotas = small_team, Kind("v1", "resourcequotas")
-    spec = {"hard": {"requests.nvidia.com/gpu": "0"}}
-    team.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "gpus"}, "spec": spec})
-    wait_for(lambda: team.request("GET", quotas, "gpus")["status"].get("used"), "the quota to be counted")
+    team = small_team
+    allow_none(team, "gpus", "requests.nvidia.com/gpu")
     team.submit("greedy")
     assert_shown(team, "greedy", "Pending", "QuotaExceeded", "nvidia.com/gpu")
-    team.request("DELETE", quotas, "gpus")
+    team.request("DELETE", QUOTAS, "gpus")
     team.until_pods("greedy", "trainer-0-0")
     team.until("greedy", reason="Scheduling", restarts=0)
 
 
 def test_a_refused_service_shows_and_is_made_when_it_can_be(small_team):
-    team, quotas = small_team, Kind("v1", "resourcequotas")
-    spec = {"hard": {"services": "0"}}
-    team.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "names"}, "spec": spec})
-    wait_for(lambda: team.request("GET", quotas, "names")["status"].get("used"), "the quota to be counted")
+    team = small_team
+    allow_none(team, "names", "services")
     team.submit("nameless", **DECOUPLED)
     team.until_pods("nameless", "trainer-0-0", "generation-0-0", "generation-0-1")
     team.run("nameless-trainer-0-0")
     assert_shown(team, "nameless", "Starting", "QuotaExceeded", "Service")
-    team.request("DELETE", quotas, "names")
+    team.request("DELETE", QUOTAS, "names")
     team.until("nameless", reason="Loading", restarts=0)
     assert team.objects(SERVICES, "nameless")
 

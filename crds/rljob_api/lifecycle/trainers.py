@@ -88,20 +88,26 @@ def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     turn.wanted |= {WorkerId("trainer", number, status.attempt) for number in numbers}
     report = _report(turn, status.attempt)
     waiting = next((worker.waiting for worker in trainers.values() if worker.waiting), None)
+    hindrance = obstacle.cause if obstacle else waiting
     launched = len(trainers) == plan.trainer_pods and any(worker.up for worker in trainers.values())
     if status.phase is Phase.PENDING and not launched:
         default = Cause("Scheduling", "Waiting for the trainer to be scheduled and started.")
-        turn.enter(Phase.PENDING, obstacle.cause if obstacle else waiting or default)
+        turn.enter(Phase.PENDING, hindrance or default)
     elif report and report.waiting_for_servers:
         phase = Phase.RUNNING if report.total_steps is not None or status.phase is Phase.RUNNING else Phase.STARTING
-        servers = status.condition("ServersReady")
-        why = servers.message if servers and servers.status == "False" else obstacle.cause.message if obstacle else ""
+        why = _why_no_server(turn, obstacle)
         turn.enter(phase, Cause("WaitingForServers", f"The trainer is waiting for a generation server. {why}".strip()))
     elif report and report.total_steps is not None:
         turn.enter(Phase.RUNNING, Cause("Training", "The trainer is running."))
     elif status.phase is not Phase.RUNNING:
-        default = Cause("Loading", "The trainer is loading its models and data.")
-        turn.enter(Phase.STARTING, obstacle.cause if obstacle else waiting or default)
+        turn.enter(Phase.STARTING, hindrance or Cause("Loading", "The trainer is loading its models and data."))
+
+
+def _why_no_server(turn: Turn, obstacle: Obstacle | None) -> str:
+    servers = turn.status.condition("ServersReady")
+    if servers and servers.status == "False":
+        return servers.message
+    return obstacle.cause.message if obstacle else ""
 
 
 def _current(turn: Turn) -> dict[int, Worker]:
