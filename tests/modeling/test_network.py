@@ -18,6 +18,7 @@ GROUPS = [
     [Tokens([9, 10, 11, 12, 13, 14], [False, True, False, False, True, False])],  # several turns
     [completed([20, 21], [22, 23, 24]), completed([20, 21], [22, 23, 25]), completed([20, 21], [22, 23, 25])],
     [completed([30], [31]), completed([32, 33], [34])],  # nothing in common
+    [completed([20, 21, 22], [23, 26])],  # starts like another group
 ]
 SEQUENCES = [sequence for group in GROUPS for sequence in group]
 WINDOWED = {"mistral": {"sliding_window": 4}}
@@ -64,10 +65,11 @@ def plain_varlen(query, key, value, query_bounds, key_bounds, most_queries, most
     return torch.cat(outputs)
 
 
+@pytest.mark.parametrize("kernel", [attention.OneByOne, varlen.VariableLengths])
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_the_layout_for_the_gpu_kernel_gives_the_same_logprobs(tmp_path, monkeypatch, architecture):
+def test_the_layouts_for_a_gpu_give_the_same_logprobs(tmp_path, monkeypatch, architecture, kernel):
     expected = run(tiny_model(tmp_path, architecture, **WINDOWED.get(architecture, {})))[1].logprobs
-    monkeypatch.setattr(attention, "has_flash_kernel", lambda value: True)
+    monkeypatch.setattr(attention, "_kernel_for", lambda value: kernel)
     monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
     assert_close(run(tmp_path)[1].logprobs, expected)
 
@@ -92,6 +94,11 @@ def test_entropy_and_logit_range_over_several_chunks(tmp_path, monkeypatch):
 def test_a_shared_prompt_is_computed_once_and_nothing_is_padded():
     inputs = pack(Batch.of(random_groups([(20, 5, 6, 7), (3, 2)])), "language")
     assert inputs.tokens.shape == (1, 20 + 4 + 5 + 6 + 3 + 1)  # a sequence's last token predicts nothing
+
+
+def test_what_different_prompts_start_with_is_computed_once():
+    groups = [[completed([7, 8, 9, own], [5, 6])] for own in (20, 30, 40)]
+    assert pack(Batch.of(groups), "language").tokens.shape == (1, 3 + 3 * 2)
 
 
 def test_a_neighbour_changes_nothing(tmp_path):

@@ -6,7 +6,7 @@ from rljob_worker.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 from rljob_worker.modeling.packing import pack, pad
 from rljob_worker.modeling.splitting import join, split
-from tests.support.tiny import random_groups
+from tests.support.tiny import completed, random_groups
 
 shapes = st.lists(
     st.tuples(st.integers(1, 12), st.lists(st.integers(0, 12), min_size=1, max_size=5)).map(lambda s: (s[0], *s[1])),
@@ -42,6 +42,12 @@ def test_joined_outputs_are_in_the_batchs_order(shapes, ranks, budget):
 
     assert torch.equal(joined.logprobs, outputs(batch).logprobs)
     assert torch.equal(joined.scores, outputs(batch).scores)
+
+
+def test_a_system_prompt_counts_once_toward_the_budget():
+    batch = Batch.of([[completed([*range(10), own], [5, 6])] for own in range(20, 26)])
+    [micro_batches] = split(batch, "language", 1, 16)
+    assert [pack(batch.select(members), "language").tokens.numel() for members in micro_batches] == [16, 16]
 
 
 def test_one_large_group_is_spread_over_the_ranks():

@@ -1,13 +1,16 @@
 """Our attention function. It asks the `segments` argument of the model's forward which tokens see which."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from rljob_worker.modeling.blockwise import Blockwise
+from rljob_worker.modeling.paths import Run, Unshared, causal_mask
 from rljob_worker.modeling.varlen import VariableLengths, has_flash_kernel
 
 ATTENTION = "rljob"
@@ -18,57 +21,48 @@ class Attends(Protocol):
         """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width]."""
 
 
-class Tree(NamedTuple):
-    """A shared prefix, followed in the pack by its continuations. Each sees the prefix and itself."""
+class _Kernel(Protocol):
+    """Attention within one pack, set up once for all the layers that have the same window."""
 
-    trunk: int
-    branches: tuple[int, ...] = ()
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Attention within packed trees, at the cost of each sequence's square and not the whole pack's."""
+    """Attention within packed sequences, at the cost of each one's square and not the whole pack's."""
 
-    trees: tuple[Tree, ...]
-    _masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict, repr=False, compare=False)
-    _flat: list[VariableLengths] = field(default_factory=list, repr=False, compare=False)
+    runs: tuple[Run, ...]
+    _kernels: dict[int | None, _Kernel] = field(default_factory=dict, repr=False, compare=False)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if not has_flash_kernel(value):
-            return self._one_by_one(query, key, value, scale, window)
-        if not self._flat:
-            self._flat.append(VariableLengths.of(self.trees, query.device))
-        return self._flat[0].attend(query, key, value, scale, window)
+        if window not in self._kernels:
+            self._kernels[window] = _kernel_for(value)(Unshared.of(self.runs, value.device), window, value)
+        return self._kernels[window].attend(query, key, value, scale)
 
-    def _one_by_one(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        sizes = [size for tree in self.trees for size in (tree.trunk, *tree.branches)]
+
+def _kernel_for(value: Tensor) -> Callable[[Unshared, int | None, Tensor], _Kernel]:
+    return Blockwise if value.is_cpu else VariableLengths if has_flash_kernel(value) else OneByOne
+
+
+class OneByOne:
+    """A call for each sequence, which any device can do."""
+
+    def __init__(self, layout: Unshared, window: int | None, like: Tensor) -> None:
+        self._layout = layout
+        self._masks = [
+            None if queries == keys <= (window or keys) else causal_mask(queries, keys, window, like)
+            for queries, keys in zip(layout.queries, layout.keys, strict=True)
+        ]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        layout = self._layout
         # One split, whose gradient is one concatenation. Each slice's would be a tensor as long as the pack.
-        parts = zip(query.split(sizes, 2), key.split(sizes, 2), value.split(sizes, 2), strict=True)
-        outputs = []
-        for tree in self.trees:
-            trunk_query, trunk_key, trunk_value = next(parts)
-            outputs.append(self._causal(trunk_query, trunk_key, trunk_value, scale, window))
-            for _ in tree.branches:
-                own_query, own_key, own_value = next(parts)
-                if own_query.shape[2]:
-                    seen = torch.cat([trunk_key, own_key], 2), torch.cat([trunk_value, own_value], 2)
-                    outputs.append(self._causal(own_query, *seen, scale, window))
-        return torch.cat(outputs, 1)
-
-    def _causal(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """The queries are the last of the keys' positions."""
-        queries, keys = query.shape[2], key.shape[2]
-        mask = None
-        if queries != keys or (window is not None and window < keys):
-            if (queries, keys, window) not in self._masks:
-                allowed = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-                allowed = allowed if window is None else allowed.triu(keys - queries - window + 1)
-                self._masks[queries, keys, window] = query.new_zeros(queries, keys).masked_fill(~allowed, -torch.inf)
-            mask = self._masks[queries, keys, window]
-        output = scaled_dot_product_attention(
-            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        )
-        return output.transpose(1, 2)
+        keys, values = (layout.repeated(tensor).split(layout.keys, 2) for tensor in (key, value))
+        outputs = [
+            scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+            for *inputs, mask in zip(query.split(layout.queries, 2), keys, values, self._masks, strict=True)
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 
 
 def _attention(

@@ -1,6 +1,7 @@
 """Lays a micro-batch out as a model's inputs."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rljob_worker.batch import Batch
-from rljob_worker.modeling.attention import Segments, Tree
+from rljob_worker.modeling.attention import Segments
 from rljob_worker.modeling.outputs import Head
+from rljob_worker.modeling.paths import Run, paths_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Pack:
     def to(self, device: torch.device) -> Self:
         """A copy for one pass. The masks that attention caches go with it, so that they do not add up over a batch."""
         tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return replace(self, segments=self.segments and Segments(self.segments.trees), **tensors)
+        return replace(self, segments=self.segments and Segments(self.segments.runs), **tensors)
 
 
 def model_inputs(batch: Batch, head: Head) -> list[tuple[Tensor, Tensor]]:
@@ -45,31 +47,31 @@ def common_prefix(sequences: list[Tensor]) -> int:
     return int(same.cumprod(0).sum())
 
 
+def lay_out(sequences: list[Tensor]) -> tuple[Tensor, Tensor, Segments, list[Tensor]]:
+    """One row in which a prefix that sequences share stands once: tokens, positions, segments and each one's path.
+
+    In alphabetical order, no earlier sequence has more in common with one than its neighbour has.
+    """
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tolist())
+    ordered = [sequences[index] for index in order]
+    shared = [0, *(common_prefix(list(neighbours)) for neighbours in pairwise(ordered))]
+    runs = tuple(Run(len(tokens) - count, count) for tokens, count in zip(ordered, shared, strict=True))
+    tokens = torch.cat([tokens[count:] for tokens, count in zip(ordered, shared, strict=True)])
+    positions = torch.cat([run.shared + torch.arange(run.own) for run in runs])
+    paths = dict(zip(order, paths_of(runs), strict=True))
+    return tokens[None], positions[None], Segments(runs), [paths[index] for index in range(len(sequences))]
+
+
 def pack(batch: Batch, head: Head) -> Pack:
-    """One row without padding, in which what a group's sequences have in common stands once."""
+    """One row without padding."""
     inputs = model_inputs(batch, head)
-    pieces: list[Tensor] = []
-    positions: list[Tensor] = []
-    trees: list[Tree] = []
-    reads: dict[int, Tensor] = {}
-    end = 0
-    for members, shared in _sharing(batch, [tokens for tokens, _ in inputs]):
-        pieces.append(inputs[members[0]][0][:shared])
-        positions.append(torch.arange(shared))
-        trunk_start, end = end, end + shared
-        for member in members:
-            tokens, read = inputs[member]
-            pieces.append(tokens[shared:])
-            positions.append(torch.arange(shared, len(tokens)))
-            reads[member] = torch.where(read < shared, trunk_start + read, end + read - shared)
-            end += len(tokens) - shared
-        trees.append(Tree(shared, tuple(len(inputs[member][0]) - shared for member in members)))
+    tokens, positions, segments, paths = lay_out([tokens for tokens, _ in inputs])
     return Pack(
-        tokens=torch.cat(pieces)[None],
-        positions=torch.cat(positions)[None],
-        segments=Segments(tuple(trees)),
+        tokens=tokens,
+        positions=positions,
+        segments=segments,
         padding_mask=None,
-        reads=torch.cat([reads[index] for index in range(len(batch))]),
+        reads=torch.cat([path[reads] for path, (_, reads) in zip(paths, inputs, strict=True)]),
         targets=batch.tokens[batch.loss_mask],
     )
 
@@ -87,12 +89,3 @@ def pad(batch: Batch, head: Head) -> Pack:
         reads=torch.cat([reads + row * tokens.shape[1] for row, (_, reads) in enumerate(inputs)]),
         targets=batch.tokens[batch.loss_mask],
     )
-
-
-def _sharing(batch: Batch, sequences: list[Tensor]) -> list[tuple[list[int], int]]:
-    """Sets of sequences, each with the length of a non-empty prefix that they share."""
-    sets: list[tuple[list[int], int]] = []
-    for members in batch.group_members():
-        shared = common_prefix([sequences[member] for member in members])
-        sets += [(members, shared)] if shared else [([member], len(sequences[member])) for member in members]
-    return sets

@@ -39,7 +39,8 @@ def split(batch: Batch, head: Head, ranks: int, max_tokens: int, packed: bool = 
         rank = loads.index(min(loads))
         shares[rank].append(piece)
         loads[rank] += piece.tokens
-    return [_fill(share, max_tokens, packed) for share in shares]
+    common = common_prefix(sequences) if packed and sequences else 0  # such as a system prompt
+    return [_fill(share, max_tokens, packed, common) for share in shares]
 
 
 def join(batch: Batch, parts: Iterable[tuple[MicroBatch, Outputs]]) -> Outputs:
@@ -67,10 +68,10 @@ def _cut(members: list[int], lengths: list[int], shared: int, limit: float) -> l
     return pieces
 
 
-def _fill(pieces: list[_Piece], max_tokens: int, packed: bool) -> list[MicroBatch]:
+def _fill(pieces: list[_Piece], max_tokens: int, packed: bool, common: int) -> list[MicroBatch]:
     def fits(into: _Piece, piece: _Piece) -> bool:
         if packed:
-            return into.tokens + piece.tokens <= max_tokens
+            return into.tokens + piece.tokens - common <= max_tokens
         return (len(into.members) + len(piece.members)) * max(into.longest, piece.longest) <= max_tokens
 
     bins: list[_Piece] = []
@@ -80,6 +81,7 @@ def _fill(pieces: list[_Piece], max_tokens: int, packed: bool) -> list[MicroBatc
             bins.append(piece)
         else:
             _add(into, piece)
+            into.tokens -= common
     return [sorted(filled.members) for filled in bins]
 
 

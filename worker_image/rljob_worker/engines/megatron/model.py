@@ -16,10 +16,11 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
-from rljob_worker.modeling.attention import Segments, Tree
+from rljob_worker.modeling.attention import Segments
 from rljob_worker.modeling.head import sharded_language_outputs
 from rljob_worker.modeling.outputs import Outputs, Wants
 from rljob_worker.modeling.packing import Pack
+from rljob_worker.modeling.paths import Run
 
 
 class PackedModel(MegatronModule):
@@ -74,7 +75,7 @@ class PackedModel(MegatronModule):
         assert inputs.segments is not None
         extra = -inputs.tokens.shape[1] % self._grid.layout.tensor if self.config.sequence_parallel else 0
         tokens, positions = pad(inputs.tokens, (0, extra)).T, pad(inputs.positions, (0, extra))
-        segments = Segments((*inputs.segments.trees, Tree(extra))) if extra else inputs.segments
+        segments = Segments((*inputs.segments.runs, Run(extra))) if extra else inputs.segments
         hidden = None
         if self.pre_process:
             hidden = self.embedding(tokens)

@@ -128,18 +128,17 @@ class Decoder:
         return admitted
 
     def _prefill(self, groups: list[list[_Sequence]]) -> None:
-        chunks: list[list[list[_Sequence]]] = []
+        chunks: list[list[_Sequence]] = []
         size = 0
         for group in groups:
             tokens = len(group[0].request.prompt) + sum(len(s.tokens) - len(s.request.prompt) for s in group)
             if not chunks or size + tokens > self._prefill_tokens:
                 chunks.append([])
                 size = 0
-            chunks[-1].append(group)
+            chunks[-1] += group
             size += tokens
-        for chunk in chunks:
-            sequences = [sequence for group in chunk for sequence in group]
-            logits = self._runner.prefill(len(self._running), [[s.tokens for s in group] for group in chunk])
+        for sequences in chunks:
+            logits = self._runner.prefill(len(self._running), [sequence.tokens for sequence in sequences])
             self._running += sequences
             self._extend(sequences, logits)
 

@@ -6,12 +6,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rljob_worker.batch import Batch
 from rljob_worker.generation.builtin.cache import Cache, Decode, Prefill
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.modeling.attention import Attends
-from rljob_worker.modeling.packing import pack
-from rljob_worker.records import Tokens
+from rljob_worker.modeling.packing import lay_out
 
 
 class Runner(Protocol):
@@ -19,8 +17,8 @@ class Runner(Protocol):
 
     def reserve(self, rows: int, length: int) -> None: ...
 
-    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
-        """Reads new sequences into consecutive rows. Those of a group start alike."""
+    def prefill(self, first_row: int, sequences: list[list[int]]) -> Tensor:
+        """Reads new sequences into consecutive rows."""
 
     def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
         """Reads one more token into each row."""
@@ -34,20 +32,13 @@ class BatchedRunner:
         self._cache = Cache()
         self.reserve, self.move = self._cache.reserve, self._cache.move
 
-    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
-        batch = Batch.of([[Tokens(ids, [False] * len(ids)) for ids in group] for group in groups])
-        inputs = pack(batch, "score")  # which reads each sequence's last position
-        assert inputs.segments is not None
-        sources, end = [], 0
-        for tree in inputs.segments.trees:
-            trunk = torch.arange(end, end := end + tree.trunk)
-            for branch in tree.branches:
-                sources += [trunk, torch.arange(end, end := end + branch)]
-        source, device = torch.cat(sources), self._model.device
-        rows, positions = first_row + torch.repeat_interleave(batch.lengths), inputs.positions[0, source]
-        attends = Prefill(self._cache, inputs.segments, source.to(device), rows.to(device), positions.to(device))
-        inputs = inputs.to(device)
-        return self._logits(self._hidden(inputs.tokens, inputs.positions, attends)[inputs.reads])
+    def prefill(self, first_row: int, sequences: list[list[int]]) -> Tensor:
+        tokens, positions, segments, paths = lay_out([torch.tensor(ids) for ids in sequences])
+        sources, lengths = torch.cat(paths), torch.tensor([len(ids) for ids in sequences])
+        rows, lasts = first_row + torch.repeat_interleave(lengths), sources[lengths.cumsum(0) - 1]
+        tokens, positions, sources, rows = (t.to(self._model.device) for t in (tokens, positions, sources, rows))
+        attends = Prefill(self._cache, segments, sources, rows, positions[0, sources])
+        return self._logits(self._hidden(tokens, positions, attends)[lasts])
 
     def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
         inputs = torch.tensor([tokens, positions], device=self._model.device)
@@ -75,8 +66,7 @@ class PlainRunner:
     def reserve(self, rows: int, length: int) -> None:
         self._caches = {row: cache for row, cache in self._caches.items() if row < rows}
 
-    def prefill(self, first_row: int, groups: list[list[list[int]]]) -> Tensor:
-        sequences = [ids for group in groups for ids in group]
+    def prefill(self, first_row: int, sequences: list[list[int]]) -> Tensor:
         return torch.stack([self._read(row, ids, None) for row, ids in enumerate(sequences, first_row)])
 
     def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
