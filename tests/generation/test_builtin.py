@@ -13,7 +13,7 @@ from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.sampler import draw
 from rljob_worker.modeling.loading import PACKABLE, load_config, named_weights
 from tests.support.ranks import run_ranks
-from tests.support.tiny import completed, plain_logprobs, plain_model, tiny_model, tiny_tokenizer
+from tests.support.tiny import completed, plain_logprobs, plain_model, shake, tiny_model, tiny_tokenizer
 
 # Many stop tokens, so that sequences end at different times and rows get moved.
 SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_token_ids=tuple(range(30)))
@@ -59,7 +59,7 @@ def folder(tmp_path_factory):
 
 @pytest.mark.parametrize("architecture", [*PACKABLE, "gemma2"])
 def test_logprobs_equal_the_plain_models(tmp_path, architecture):
-    tiny_model(tmp_path, architecture, **{"mistral": {"sliding_window": 4}}.get(architecture, {}))
+    shake(tiny_model(tmp_path, architecture, **{"mistral": {"sliding_window": 4}}.get(architecture, {})))
     groups = generate(make_decoder(tmp_path))
     assert {completion.finish for group in groups for completion in group} == {"stop", "length"}
     assert_logprobs_are_plain(tmp_path, groups)
@@ -163,7 +163,7 @@ def test_tokens_follow_their_distribution(settings, expected):
 
 
 def test_two_tensor_parallel_ranks_sample_what_one_device_does(tmp_path):
-    tiny_model(tmp_path, "qwen2", tied=False)
+    shake(tiny_model(tmp_path, "qwen2", tied=False))
     first, second = run_ranks(2, lambda ranks: generate(make_decoder(tmp_path, group=ranks.control)))
     assert first == second
     assert token_ids(first) == token_ids(generate(make_decoder(tmp_path)))

@@ -9,22 +9,29 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.modeling import products
+from rljob_worker.modeling.accumulation import add_gradients_in_place
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize(("rows", "rerouted"), [(150, True), (3, False), (0, False)])
-def test_outputs_and_gradients_are_the_same(rows, rerouted, monkeypatch):
-    monkeypatch.setattr(products, "REROUTE_LAYERS", True)
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("onednn_always", [False, True])
+@pytest.mark.parametrize("rows", [150, 3, 0])
+def test_outputs_and_gradients_are_the_same(rows, onednn_always, in_place, monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN_ALWAYS", onednn_always)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(256, 384), Conv1D(200, 384), nn.Linear(200, 300, bias=False))
     plain[0].weight.requires_grad_(False)
-    fast, inputs = copy.deepcopy(plain), torch.randn(2, rows, 256, requires_grad=True)
+    fast, micro_batches = copy.deepcopy(plain), torch.randn(2, 2, rows, 256)
     products.reroute_linear_layers(fast)
+    if in_place:
+        add_gradients_in_place(fast)
 
     def results(model):
-        outputs = model(inputs)
-        trained = [inputs, *(parameter for parameter in model.parameters() if parameter.requires_grad)]
-        return outputs, torch.autograd.grad(outputs.sin().sum(), trained)
+        inputs = micro_batches.clone().requires_grad_()
+        outputs = [model(micro_batch) for micro_batch in inputs]
+        for output in outputs:
+            output.sin().sum().backward()
+        return outputs, inputs.grad, [parameter.grad for parameter in model.parameters()]
 
-    assert (fast(inputs).grad_fn.name() == "_LinearBackward") == rerouted
+    assert fast(micro_batches[0]).grad_fn.name() == "_LinearBackward"
     assert_close(results(fast), results(plain), atol=1e-4, rtol=1e-4)

@@ -61,6 +61,15 @@ def tiny_model(folder, architecture="llama", head="language", tied=True, layers=
     return folder
 
 
+def shake(folder):
+    """Moves every weight a little. A new model's biases are 0 and its norms' weights 1, which would hide their loss."""
+    model, generator = plain_model(folder), torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
+    model.save_pretrained(folder)
+    return folder
+
+
 def plain_model(folder, head="language"):
     """The model as transformers runs it, for tests to compare with."""
     kind = transformers.AutoModelForCausalLM if head == "language" else transformers.AutoModelForSequenceClassification

@@ -103,6 +103,7 @@ class _StandIn(nn.Module):
         super().__init__()
         # A model's forward may read a layer's settings, such as its kind of attention.
         vars(self).update({name: value for name, value in vars(original).items() if not name.startswith("_")})
+        vars(self).pop("forward", None)
         self._width = original.embedding_dim if isinstance(original, nn.Embedding) else None
         self._received, self._dtype = received, dtype
 

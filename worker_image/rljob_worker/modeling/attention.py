@@ -59,8 +59,8 @@ class OneByOne:
         # One split, whose gradient is one concatenation. Each slice's would be a tensor as long as the pack.
         keys, values = (layout.repeated(tensor).split(layout.keys, 2) for tensor in (key, value))
         outputs = [
-            scaled_dot_product_attention(*inputs, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-            for *inputs, mask in zip(query.split(layout.queries, 2), keys, values, self._masks, strict=True)
+            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+            for q, k, v, mask in zip(query.split(layout.queries, 2), keys, values, self._masks, strict=True)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], 1)
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from rljob_api.memory import CHUNK_LOGITS
+from rljob_worker.modeling.accumulation import running_gradient
 from rljob_worker.modeling.outputs import Outputs, Wants
-from rljob_worker.modeling.products import product
+from rljob_worker.modeling.products import add_product, product
 
 # Stacks every rank's values, and lets gradients through to this rank's.
 Gather = Callable[[Tensor], Tensor]
@@ -82,14 +83,14 @@ class _ChunkedHead(torch.autograd.Function):
             chunks.append(measures)
         log_total, logprobs, entropies, smallest, largest = map(torch.cat, zip(*chunks, strict=True))
         ctx.save_for_backward(hidden, weight, targets, entropies)
-        ctx.rows, ctx.temperature = rows, temperature
+        ctx.rows, ctx.temperature, ctx.total = rows, temperature, running_gradient(weight)
         ctx.mark_non_differentiable(smallest, largest)
         return log_total, logprobs, entropies, smallest, largest
 
     @staticmethod
     def backward(ctx: Any, d_log_total: Tensor, d_logprobs: Tensor, d_entropies: Tensor, *unused: Tensor) -> Any:
         hidden, weight, targets, entropies = ctx.saved_tensors
-        d_hidden, d_weight = torch.empty_like(hidden), None
+        d_hidden, d_weight = torch.empty_like(hidden), ctx.total
         for start in reversed(range(0, max(len(hidden), 1), ctx.rows)):
             chunk = slice(start, start + ctx.rows)
             distribution, ctx.kept = ctx.kept, None
@@ -102,6 +103,5 @@ class _ChunkedHead(torch.autograd.Function):
             d_logits = distribution.exp_().mul_(factor).scatter_add_(1, targets[chunk, None], pull).to(weight.dtype)
             d_hidden[chunk] = product(d_logits, weight.T)
             if ctx.needs_input_grad[1]:
-                share = product(d_logits.T, hidden[chunk].T).float()
-                d_weight = share if d_weight is None else d_weight.add_(share)
-        return d_hidden, d_weight, None, None, None
+                d_weight = add_product(d_weight, d_logits, hidden[chunk])
+        return d_hidden, d_weight if ctx.total is None else None, None, None, None

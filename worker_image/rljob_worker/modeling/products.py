@@ -1,4 +1,4 @@
-"""Large float32 matrix products on a CPU go through oneDNN.
+"""Float32 matrix products on a CPU: large ones go through oneDNN, and a weight's gradient may be added in place.
 
 torch's own go through MKL, which leaves AVX-512 unused on AMD processors and is then half as fast.
 """
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rljob_worker.modeling.accumulation import running_gradient
+
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23
-# With AVX2 alone, MKL trains a layer about a tenth faster. oneDNN still wins on packed weights and the output layer.
-REROUTE_LAYERS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# With AVX2 alone, MKL is about a tenth faster in a layer's backward pass.
+ONEDNN_ALWAYS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(tensor: Tensor) -> bool:
@@ -29,9 +31,17 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return nn.functional.linear(inputs, weight, bias)
 
 
+def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Adds `left.T @ right`, the form of a weight's gradient, to a float32 total, or starts one."""
+    if total is not None and total.dtype == left.dtype and not ONEDNN_ALWAYS:
+        return total.addmm_(left.T, right)
+    share = (product(left.T, right.T) if ONEDNN_ALWAYS else left.T @ right).float()
+    return share if total is None else total.add_(share)
+
+
 def reroute_linear_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        if REROUTE_LAYERS and type(layer) in (nn.Linear, Conv1D):
+        if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_forward, layer)
 
 
@@ -40,31 +50,32 @@ def _pays(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
-    weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+    transposed = isinstance(layer, Conv1D)
     outputs: Tensor = (
-        _Linear.apply(inputs, weight, layer.bias) if _pays(inputs, weight) else type(layer).forward(layer, inputs)
+        _Linear.apply(inputs, layer.weight, layer.bias, transposed)
+        if suits_onednn(layer.weight) and not torch.is_autocast_enabled("cpu")
+        else type(layer).forward(layer, inputs)
     )
     return outputs
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
-        return product(inputs, weight, bias)
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        ctx.total, ctx.transposed = running_gradient(weight), transposed
+        return product(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> Any:
         inputs, weight = ctx.saved_tensors
-        d_rows, rows = d_outputs.flatten(0, -2), inputs.flatten(0, -2)
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        return (
-            product(d_outputs, weight.T) if for_inputs else None,
-            _weight_gradient(d_rows, rows, weight) if for_weight else None,
-            d_rows.sum(0) if for_bias else None,
-        )
-
-
-def _weight_gradient(d_rows: Tensor, rows: Tensor, weight: Tensor) -> Tensor:
-    """Laid out like the weight, or autograd would copy it."""
-    return product(d_rows.T, rows.T) if weight.is_contiguous() else product(rows.T, d_rows.T).T
+        for_inputs, for_weight, for_bias, _ = ctx.needs_input_grad
+        d_rows, d_inputs, d_weight = d_outputs.flatten(0, -2), None, None
+        if for_weight:
+            factors = d_rows, inputs.flatten(0, -2)
+            d_weight = add_product(ctx.total, *(reversed(factors) if ctx.transposed else factors))
+        if for_inputs:
+            d_inputs = (product if ONEDNN_ALWAYS else nn.functional.linear)(
+                d_outputs, weight if ctx.transposed else weight.T
+            )
+        return d_inputs, d_weight if ctx.total is None else None, d_rows.sum(0) if for_bias else None, None

@@ -21,6 +21,8 @@ from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
+from rljob_worker.modeling.accumulation import add_gradients_in_place
+from rljob_worker.modeling.lean import make_layers_lean
 from rljob_worker.modeling.products import reroute_linear_layers
 from rljob_worker.modeling.recompute import cheap_results_recomputed
 
@@ -38,6 +40,9 @@ class TorchEngine(ParallelEngine):
         self._adapters = None
         if self._spec.lora and self._trained:
             self._adapters = Adapters(model, self._spec.lora, blueprint.field, trains_head=config.head != "language")
+        self._tuned_for_cpu = self._device.type == "cpu" and not is_mock
+        if self._tuned_for_cpu and self._dtype == torch.float32:
+            make_layers_lean(model)
         self._stage = Stage(model, config, grid, self._dtype)
         for parameter in model.parameters():
             # FSDP makes the copies that it computes with itself, from float32 shards.
@@ -48,7 +53,6 @@ class TorchEngine(ParallelEngine):
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", True))
         materialize(self._stage, self._device)
-        self._tuned_for_cpu = self._device.type == "cpu" and not is_mock
         if self._tuned_for_cpu:
             reroute_linear_layers(model)
 
@@ -78,6 +82,8 @@ class TorchEngine(ParallelEngine):
                 module.reshard()
 
     def _update(self, work: Work, learning_rate: float) -> float:
+        if self._tuned_for_cpu and self._dtype == torch.float32 and self._grid.layout.devices == 1:
+            add_gradients_in_place(self._stage)
         self._run(work)
         gradients = self._optimizer.take_gradients()
         self._add_up(gradients)

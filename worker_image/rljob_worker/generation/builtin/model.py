@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import UserError
+from rljob_worker.generation.builtin.linear import Joined, Linear
+from rljob_worker.modeling.lean import make_layers_lean
 from rljob_worker.modeling.loading import attention_argument, can_pack, model_class, named_weights
-from rljob_worker.modeling.products import product, suits_onednn
 
 _SPLIT_DIMENSION = {"colwise": 0, "rowwise": 1}
-_TYPICAL_ROWS = 32
 
 
 class GenerationModel:
@@ -45,11 +45,15 @@ class GenerationModel:
         splits = self._splits(tensor_group.size()) if tensor_group is not None else {}
         for name, layer in list(self.module.named_modules()):
             if self.packs and isinstance(layer, nn.Linear | Conv1D):
-                self.module.set_submodule(name, _Linear(isinstance(layer, Conv1D), splits.get(name), tensor_group))
+                self.module.set_submodule(name, Linear(isinstance(layer, Conv1D), splits.get(name), tensor_group))
+        self._linears: list[Linear | Joined] = [layer for layer in self.module.modules() if isinstance(layer, Linear)]
+        if device.type == "cpu" and dtype == torch.float32:
+            make_layers_lean(self.module, join=self._join)
         for name, buffer in self.module.named_buffers():
             self._assign(name, buffer.to(device))
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        self.unload()
         missing = set(self._uses)
         for name, tensor in weights:
             if self._shapes.get(name) != tensor.shape:
@@ -60,19 +64,25 @@ class GenerationModel:
                 self._assign(use, own)
         if missing:
             raise ValueError(f"the weights lack {', '.join(sorted(missing)[:5])}")
+        for linear in self._linears:
+            linear.pack()
 
     def unload(self) -> None:
         """Frees the weights until the next `load_weights`."""
-        for layer in self.module.modules():
-            if isinstance(layer, _Linear):
-                layer.unload()
+        for linear in self._linears:
+            linear.unload()
         for parameter in self.module.parameters():
             parameter.data = parameter.new_empty(0)
+
+    def _join(self, *parts: Linear) -> Joined:
+        joined = Joined(parts)
+        self._linears = [joined, *(linear for linear in self._linears if linear not in parts)]
+        return joined
 
     def _assign(self, name: str, tensor: Tensor) -> None:
         path, _, attribute = name.rpartition(".")
         layer = self.module.get_submodule(path)
-        if isinstance(layer, _Linear):
+        if isinstance(layer, Linear):
             layer.load(attribute, tensor)
         elif isinstance(getattr(layer, attribute), nn.Parameter):
             setattr(layer, attribute, nn.Parameter(tensor, requires_grad=False))
@@ -100,39 +110,3 @@ class GenerationModel:
                 if name.endswith(suffix)
             }
         raise UserError(f"spec.allocation: {problem}", "InvalidSpec")
-
-
-class _Linear(nn.Module):
-    """On a CPU its weight is pre-packed for oneDNN, which makes a decoding step's few rows much faster."""
-
-    def __init__(self, transposed: bool, split: int | None, group: dist.ProcessGroup | None) -> None:
-        super().__init__()
-        self._transposed, self._split = transposed, split
-        self._group = None if split is None else group
-        self.unload()
-
-    def unload(self) -> None:
-        self._weight = torch.empty(0)
-        self._bias: Tensor | None = None
-
-    def load(self, attribute: str, tensor: Tensor) -> None:
-        if attribute == "bias":
-            # Partial products are summed over the group, so one rank alone adds the bias.
-            partial = self._group is not None and self._split == 1
-            self._bias = self._slice(tensor) if not partial else tensor if dist.get_rank(self._group) == 0 else None
-            return
-        weight = self._slice(tensor.T if self._transposed else tensor).contiguous()
-        if suits_onednn(weight):
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-        self._weight = weight
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs = product(inputs, self._weight, self._bias)
-        if self._split == 1:
-            dist.all_reduce(outputs, group=self._group)
-        return outputs
-
-    def _slice(self, tensor: Tensor) -> Tensor:
-        if self._group is None or self._split is None:
-            return tensor
-        return tensor.chunk(self._group.size(), self._split)[self._group.rank()].clone()

@@ -19,7 +19,7 @@ def draw(logits: Tensor, sampling: Sampling, seeds_and_positions: list[tuple[int
     else:
         # In (0, 1], so that a token without probability is never the first to reach it.
         uniform = logits.new_tensor([[(derive_seed(*key) + 1) / 2**63] for key in seeds_and_positions])
-        candidates, probabilities = _narrow(distribution.exp(), sampling)
+        candidates, probabilities = _narrow(distribution.softmax(-1), sampling)
         cumulative = probabilities.cumsum_(-1)
         tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:]).clamp_(max=cumulative.shape[1] - 1)
         tokens = tokens if candidates is None else candidates.gather(1, tokens)

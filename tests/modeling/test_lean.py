@@ -1,0 +1,69 @@
+"""All that a CPU trainer does to a model, together, against transformers' own forward and autograd."""
+
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from rljob_worker.batch import Batch
+from rljob_worker.modeling import head
+from rljob_worker.modeling.accumulation import add_gradients_in_place
+from rljob_worker.modeling.lean import LEAN, make_layers_lean
+from rljob_worker.modeling.loading import PACKABLE
+from rljob_worker.modeling.packing import pack
+from rljob_worker.modeling.products import reroute_linear_layers
+from rljob_worker.modeling.recompute import cheap_results_recomputed
+from tests.modeling.networks import network_of
+from tests.support.tiny import VOCABULARY, plain_logprobs, plain_model, random_groups, shake, tiny_model
+
+GROUPS = random_groups([(7, 5, 1, 9), (1, 4), (4, 3, 8)])
+SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+VARIANTS = [
+    *((architecture, {}) for architecture in PACKABLE),
+    ("llama", {"tied": False, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    ("llama", {"pad_token_id": GROUPS[0][0].ids[0]}),  # whose embedding is not trained
+    ("llama", {"hidden_act": "gelu"}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
+    ("mistral", {"sliding_window": 4}),
+    ("qwen2", SOME_WINDOWS),
+    ("qwen3", SOME_WINDOWS),
+]
+
+
+def tuned(folder):
+    network = network_of(folder)
+    make_layers_lean(network.model)
+    reroute_linear_layers(network.model)
+    return network
+
+
+@pytest.mark.parametrize("frozen", ["nothing", "down_proj"])
+@pytest.mark.parametrize(("architecture", "settings"), VARIANTS)
+def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, monkeypatch, architecture, settings, frozen):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 8 * VOCABULARY)
+    plain, network = plain_model(shake(tiny_model(tmp_path, architecture, **settings))), tuned(tmp_path)
+    for name, weight in (*plain.named_parameters(), *network.named_parameters()):
+        weight.requires_grad_(frozen not in name)
+    add_gradients_in_place(network)
+    for group in GROUPS:
+        expected = torch.cat([plain_logprobs(plain, sequence) for sequence in group])
+        with cheap_results_recomputed():
+            actual = network(pack(Batch.of([group]), "language")).logprobs
+        with torch.no_grad():
+            assert_close(network(pack(Batch.of([group]), "language")).logprobs, expected, atol=1e-5, rtol=1e-5)
+        assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+        (actual.sin().sum() + expected.sin().sum()).backward()
+
+    gradients = ({name: weight.grad for name, weight in model.named_parameters()} for model in (network.model, plain))
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", LEAN)
+def test_what_goes_into_the_feed_forward_projections_is_not_kept(tmp_path, architecture):
+    network, storages = tuned(tiny_model(tmp_path, architecture)), []
+    for projection in (mlp := network.model.model.layers[0].mlp).up_proj, mlp.down_proj:
+        projection.register_forward_pre_hook(lambda _, ins: storages.append(weakref.ref(ins[0].untyped_storage())))
+    with cheap_results_recomputed():
+        logprobs = network(pack(Batch.of(GROUPS), "language")).logprobs
+    assert logprobs.requires_grad and [storage() for storage in storages] == [None, None]
