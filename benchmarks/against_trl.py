@@ -1,5 +1,7 @@
 """RLJob with its defaults and then TRL with its best settings, on the same rows, model and cores."""
 
+import statistics
+
 from benchmarks.process_memory import GIB
 from benchmarks.runs import Measurement, manifest_of, run_rljob, run_trl
 from benchmarks.workloads import UNITS, Trial, gsm8k_trial
@@ -21,18 +23,16 @@ def compare(trial: Trial) -> tuple[Measurement, Measurement]:
 
 
 def tenfold() -> None:
-    """One step of the grpo workload, and one of ten times as many rows."""
-    seconds, tokens = [], []
-    for scale in (1, 10):
-        trial = gsm8k_trial("grpo", steps=1, scale=scale)
+    """The same rows as ten steps of the grpo workload, and as one step. Later rows get longer completions."""
+    seconds = []
+    for steps, scale in ((10, 1), (1, 10)):
+        trial = gsm8k_trial("grpo", steps, scale)
         run = run_rljob(trial)
-        seconds.append(run.steps[0]["step_seconds"])
-        tokens.append(run.steps[0]["completion_tokens"])
-        size = f"{trial.batch_size} rows, {tokens[-1]} completion tokens"
-        print(
-            f"{size}: {seconds[-1]:.0f} s, {run.peak_bytes / GIB:.2f} GiB; {_beside_estimate(trial, run)}", flush=True
-        )
-    print(f"{tokens[1] / tokens[0]:.1f} times the tokens take {seconds[1] / seconds[0]:.1f} times as long")
+        seconds.append(statistics.mean(step["step_seconds"] for step in run.steps))
+        tokens = statistics.mean(step["completion_tokens"] for step in run.steps)
+        size = f"a step of {trial.batch_size} rows and {tokens:.0f} completion tokens: {seconds[-1]:.1f} s"
+        print(f"{size}, {run.peak_bytes / GIB:.2f} GiB; {_beside_estimate(trial, run)}", flush=True)
+    print(f"Ten times the batch takes {seconds[1] / seconds[0]:.2f} times as long")
 
 
 def sizes_of(trial: Trial) -> Dimensions:

@@ -51,9 +51,8 @@ def estimate_memory(
         if replica.adapters_off:
             continue
         model = _Model(replica, sizes[replica.name], on_gpu)
-        away = replica.offloaded and on_gpu
-        staying += 0 if away else model.weights() + model.optimizer()
-        in_turn.append((model.weights() if away else 0) + model.pass_over(token_budget(spec, on_gpu)))
+        staying += 0 if replica.offloaded else model.weights() + model.optimizer()
+        in_turn.append((model.weights() if replica.offloaded else 0) + model.pass_over(token_budget(spec, on_gpu)))
     generator = _generator(spec, plan, _Model(plan.replicas[0], sizes["actor"], on_gpu), gpu_bytes)
     if plan.generation and plan.generation.decoupled:
         return {"trainer": int(staying + max(in_turn)), "generation": int(RUNTIME_BYTES + generator)}

@@ -34,7 +34,7 @@ class Replica:
     calls: tuple[Call, ...]
     refreshed_from: str | None = None  # the trained replica whose weights it is given before it runs
     adapters_off: str | None = None  # the LoRA replica that it is, with the adapters switched off
-    offloaded: bool = False  # kept in host memory between its calls
+    offloaded: bool = False  # away from its device between its calls
 
     @property
     def trained(self) -> bool:

@@ -1,10 +1,11 @@
 import math
+import tempfile
 
 import pytest
 import torch
 
 from rljob_worker.batch import Batch
-from rljob_worker.engines.offload import HostCopy
+from rljob_worker.engines.offload import Offloaded
 from rljob_worker.ranks import Ranks
 from tests.engines.cases import (
     LEARNING_RATE,
@@ -78,12 +79,23 @@ def test_activation_checkpointing_keeps_less_for_the_backward_pass(folder):
     assert saved_values(True) < saved_values(False) / 2
 
 
-def test_an_offloaded_tensor_frees_its_memory_and_comes_back():
+@pytest.mark.parametrize("device", ["cpu", "cuda"])  # only where the copy is kept depends on it
+def test_an_offloaded_tensor_frees_its_memory_and_comes_back(device):
     whole = torch.arange(6.0).clone()
     part = whole[2:]
-    copy = HostCopy([whole, part])
+    copy = Offloaded([torch.empty(0), whole, torch.ones(1 << 20), part], torch.device(device))
     for _ in range(2):
         copy.release()
         assert whole.untyped_storage().nbytes() == 0
         copy.restore()
         assert (whole.tolist(), part.tolist()) == ([0, 1, 2, 3, 4, 5], [2, 3, 4, 5])
+
+
+def test_a_frozen_model_that_cannot_be_written_out_stays_in_memory(tmp_path, monkeypatch, caplog):
+    engine, batch = Case().engine(Ranks(), tiny_model(tmp_path), trained=False), batch_of(step_groups()[0])
+    before = engine.forward(batch).logprobs
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    for _ in range(2):
+        engine.offload()
+        assert torch.equal(engine.forward(batch).logprobs, before)
+    assert caplog.text.count("Set TMPDIR") == 1

@@ -64,4 +64,4 @@ class Engine(Protocol):
         """Inside it, a LoRA model computes as its base model."""
 
     def offload(self) -> None:
-        """Moves a frozen model to host memory. Its next `forward` brings it back."""
+        """Frees a frozen model's device memory. Its next `forward` brings it back."""

@@ -15,7 +15,7 @@ from rljob_worker.batch import Batch
 from rljob_worker.engines.base import EngineConfig, Loss, TrainResult
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
-from rljob_worker.engines.offload import HostCopy
+from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.progress import Progress
 from rljob_worker.engines.stage import stages_of_modules
 from rljob_worker.engines.work import Work, share_out
@@ -37,7 +37,7 @@ class ParallelEngine(ABC):
         self._dtype = compute_dtype("float32" if config.replica.backend == "mock" else self._spec.dtype, self._device)
         self._progress = Progress(scales=self._dtype == torch.float16)
         self._packed = can_pack(blueprint.model_config)
-        self._host_copy: HostCopy | None = None
+        self._offloaded: Offloaded | None = None
         holders = self._stages_by_name()
         self._owners = {name: min(stages) for name, stages in holders.items()}
         self._held = [name for name, stages in holders.items() if grid.index("pipeline") in stages]
@@ -109,7 +109,7 @@ class ParallelEngine(ABC):
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._bring_back()
-        self._host_copy = None
+        self._offloaded = None
         awaited, held = set(self._owners), set(self._held)
         for name, weight in weights:
             if name not in awaited or weight.shape != self._blueprint.tensors[name].shape:
@@ -137,9 +137,9 @@ class ParallelEngine(ABC):
         return nullcontext()
 
     def offload(self) -> None:
-        if self._device.type != "cpu" and not self._trained:
-            self._host_copy = self._host_copy or HostCopy(self._device_tensors())
-            self._host_copy.release()
+        if not self._trained:
+            self._offloaded = self._offloaded or Offloaded(self._device_tensors(), self._device)
+            self._offloaded.release()
 
     def _norm(self, gradients: dict[str, Tensor], copies: Callable[[str], int]) -> float:
         """Over all ranks, with every weight counted once. `copies` of the stage's ranks hold the same part of each."""
@@ -154,8 +154,8 @@ class ParallelEngine(ABC):
         return max(1.0, (norm + 1e-6) / limit) if limit else 1.0
 
     def _bring_back(self) -> None:
-        if self._host_copy:
-            self._host_copy.restore()
+        if self._offloaded:
+            self._offloaded.restore()
 
     def _load_starting_weights(self) -> None:
         for name in self._held:
