@@ -14,10 +14,11 @@ from rljob_worker.modeling.accumulation import add_gradients_in_place
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("onednn_always", [False, True])
+@pytest.mark.parametrize(("forward", "backward"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("rows", [150, 3, 0])
-def test_outputs_and_gradients_are_the_same(rows, onednn_always, in_place, monkeypatch):
-    monkeypatch.setattr(products, "ONEDNN_ALWAYS", onednn_always)
+def test_outputs_and_gradients_are_the_same(rows, forward, backward, in_place, monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN_FORWARD", forward)
+    monkeypatch.setattr(products, "ONEDNN_BACKWARD", backward)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(256, 384), Conv1D(200, 384), nn.Linear(200, 300, bias=False))
     plain[0].weight.requires_grad_(False)

@@ -45,6 +45,10 @@ def usable_cpus(cgroups: Path = _CGROUPS) -> int:
     return cpus
 
 
+def has_intel_cpu() -> bool:
+    return "GenuineIntel" in _words(Path("/proc/cpuinfo"))
+
+
 def out_of_memory_kills(cgroups: Path = _CGROUPS) -> int:
     """How many of this container's processes the kernel has killed for lack of memory."""
     words = _words(cgroups / "memory.events", cgroups / "memory/memory.oom_control")

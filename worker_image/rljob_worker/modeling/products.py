@@ -1,6 +1,6 @@
-"""Float32 matrix products on a CPU: large ones go through oneDNN, and a weight's gradient may be added in place.
+"""Float32 matrix products on a CPU, through the library that is faster there. A gradient may be added in place.
 
-torch's own go through MKL, which leaves AVX-512 unused on AMD processors and is then half as fast.
+torch's own go through MKL. It is the faster on Intel's processors, but on AMD's it leaves AVX-512 unused.
 """
 
 from functools import partial
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from rljob_worker.machine import has_intel_cpu
 from rljob_worker.modeling.accumulation import running_gradient
 
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23
+ONEDNN_FORWARD = not has_intel_cpu()
 # With AVX2 alone, MKL is about a tenth faster in a layer's backward pass.
-ONEDNN_ALWAYS = torch.backends.cpu.get_cpu_capability() == "AVX512"
+ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(tensor: Tensor) -> bool:
@@ -33,9 +35,9 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     """Adds `left.T @ right`, the form of a weight's gradient, to a float32 total, or starts one."""
-    if total is not None and total.dtype == left.dtype and not ONEDNN_ALWAYS:
+    if total is not None and total.dtype == left.dtype and not ONEDNN_BACKWARD:
         return total.addmm_(left.T, right)
-    share = (product(left.T, right.T) if ONEDNN_ALWAYS else left.T @ right).float()
+    share = (product(left.T, right.T) if ONEDNN_BACKWARD else left.T @ right).float()
     return share if total is None else total.add_(share)
 
 
@@ -46,7 +48,7 @@ def reroute_linear_layers(model: nn.Module) -> None:
 
 
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
-    return suits_onednn(weight) and inputs.numel() * len(weight) >= MIN_MULTIPLICATIONS
+    return ONEDNN_FORWARD and suits_onednn(weight) and inputs.numel() * len(weight) >= MIN_MULTIPLICATIONS
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class _Linear(torch.autograd.Function):
             factors = d_rows, inputs.flatten(0, -2)
             d_weight = add_product(ctx.total, *(reversed(factors) if ctx.transposed else factors))
         if for_inputs:
-            d_inputs = (product if ONEDNN_ALWAYS else nn.functional.linear)(
+            d_inputs = (product if ONEDNN_BACKWARD else nn.functional.linear)(
                 d_outputs, weight if ctx.transposed else weight.T
             )
         return d_inputs, d_weight if ctx.total is None else None, d_rows.sum(0) if for_bias else None, None
