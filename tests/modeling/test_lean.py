@@ -59,6 +59,13 @@ def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, monkeypatch, arch
     assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("architecture", "falls_back"), [("llama", False), ("gpt2", True)])
+def test_the_log_says_which_model_keeps_its_own_layers(tmp_path, caplog, architecture, falls_back):
+    with caplog.at_level("INFO", "rljob_worker"):
+        tuned(tiny_model(tmp_path, architecture))
+    assert (f"This {architecture} model keeps transformers' own layers" in caplog.text) == falls_back
+
+
 @pytest.mark.parametrize("architecture", LEAN)
 def test_what_goes_into_the_feed_forward_projections_is_not_kept(tmp_path, architecture):
     network, storages = tuned(tiny_model(tmp_path, architecture)), []

@@ -3,6 +3,7 @@
 The projections stay the layer's own modules, so adapters and tensor parallelism work as they do without it.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from torch.nn.functional import silu
 
 from rljob_worker.modeling.attention import Attends
 from rljob_worker.modeling.loading import can_pack
+
+log = logging.getLogger(__name__)
 
 LEAN = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -26,9 +29,9 @@ def _in_turn(*projections: Any) -> Projections:
 
 
 def make_layers_lean(model: Any, join: Callable[..., Projections] = _in_turn) -> None:
-    """Any other architecture keeps transformers' own layers."""
     config = model.config
     if config.model_type not in LEAN or not can_pack(config) or config.hidden_act != "silu":
+        log.info("This %s model keeps transformers' own layers, which are a little slower on a CPU.", config.model_type)
         return
     model.base_model.rotary_emb.register_forward_hook(_for_rolled_halves)
     for layer in model.base_model.layers:
