@@ -88,6 +88,35 @@ def test_a_job_logs_the_error_rate_beside_the_mean_of_the_rest(tmp_path):
     names = ("reward", "reward/f", "reward/f/error", "data/dropped")
     assert [result.metrics[0][name] for name in names] == [-1, 2, 0.5, 1]
     assert "a.jsonl, line 2: ZeroDivisionError" in result.log
+    assert any("(f) failed on a.jsonl, line 2: ZeroDivisionError" in text for text in result.status.warnings)
+
+
+def test_each_new_exception_is_warned_of_however_late_and_none_floods_the_status(caplog):
+    groups = [["1", f"word{number}"] for number in range(30)]
+    score(function(MOODY.format("")), *groups, ["1", "raise"])
+    *floats, last = caplog.messages
+    assert [text.split("'")[1] for text in floats] == ["word0", "word1", "word2", "word9"]
+    assert "spec.rewards[0] (f) failed on quiz.jsonl, line 1: KeyError: 'no luck' (mine.py, line 5)" in last
+
+
+def test_an_exception_that_only_a_whole_group_raises_is_warned_of(caplog):
+    assert values(score(function("def f(completions):\n (one,) = completions\n return [1]"), ["a", "b"])) == [[1, 1]]
+    assert "(f) failed on the group of quiz.jsonl, line 1: ValueError: too many values" in caplog.text
+
+
+@pytest.mark.parametrize("allocation", ["d2", pytest.param("hf.d1+d1", marks=pytest.mark.slow)])
+def test_an_exception_of_the_last_step_reaches_the_status_from_any_process(tmp_path, allocation):
+    source = """
+        def f(prompts, trainer_state, **columns):
+            return [1 / (prompt != "b" or trainer_state.global_step == 0) for prompt in prompts]
+        """
+    settings = {"rewards": [function(source).as_written()], "steps": 2, "allocation": allocation}
+    models = {"actor": {"path": str(tiny_model(tmp_path / "actor"))}}
+    rows = write_lines("a.jsonl", [{"prompt": "a"}, {"prompt": "b"}])
+    spec = spec_for(rows, data={"shuffle": False}, models=models, **settings).as_written()
+    result = run_job(spec | {"algorithm": {"name": "grpo", "maxStaleness": 0}}, tmp_path)
+    assert [line["reward/f/error"] for line in result.metrics] == [0, 0.5]
+    assert any("(f) failed on a.jsonl, line 2: ZeroDivisionError" in text for text in result.status.warnings)
 
 
 def test_reward_processes_die_with_their_parent():

@@ -101,6 +101,7 @@ class RewardEvaluation(Evaluation):
     def _record(self, groups: list[Group], samples: int) -> None:
         self.scoring.record(groups)
         threshold = self.context.spec.evaluation.pass_threshold
-        passed = [sum(reward >= threshold for reward in self.scoring.rewards(group)) for group in groups]
+        scored = filter(None, map(self.scoring.rewards, groups))
+        counts = [(len(rewards), sum(reward >= threshold for reward in rewards)) for rewards in scored]
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
-            self.context.stats.mean(f"pass@{k}", [pass_at(k, samples, count) for count in passed])
+            self.context.stats.mean(f"pass@{k}", [pass_at(min(k, size), size, passed) for size, passed in counts])

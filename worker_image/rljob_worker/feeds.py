@@ -99,6 +99,7 @@ class SampleFeed:
             self._context.stats.set({"replay/kept_groups": len(self._replay)})
             groups = self._replay.choose(step, groups)
             self._context.stats.set({"replay/chosen_groups": len(groups)})
+        groups = self._scoring.scored(groups)
         rewards = [reward for group in groups for reward in self._scoring.rewards(group)]
         lines = chain.from_iterable(self._scoring.lines(step, group) for group in sampled)
         batch = batch_of_samples(groups, rewards, step)
@@ -140,6 +141,11 @@ class SampleFeed:
         stats, samples = self._context.stats, [sample for group in groups for sample in group.samples]
         staleness = step - 1 - torch.tensor([version for sample in samples for version in sample.versions])
         self._scoring.record(groups)
+        if not self._scoring.scored(groups):
+            self._context.reporter.warn(
+                "A step had nothing to learn from: every reward gave None for every completion. "
+                "Check the rewards with `rljob score`."
+            )
         stats.maximum("staleness", staleness)
         stats.mean("staleness_mean", staleness)
         stats.mean("completion_logprob", [logprob for sample in samples for logprob in sample.logprobs])

@@ -1,8 +1,7 @@
 """Runs the verifier or a user's function in processes, and replaces those that hang or crash."""
 
 import asyncio
-import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +9,9 @@ from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.machine import usable_cpus
 from rljob_worker.records import Row, Sample
 from rljob_worker.rewards.functions import Job
+from rljob_worker.rewards.notices import ErrorNotices
 from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.process import Lost, RewardProcess
-
-log = logging.getLogger(__name__)
 
 CONCURRENT_REQUESTS = 32
 _MAX_PROCESSES = 4
@@ -22,9 +20,9 @@ _MAX_PROCESSES = 4
 class ProcessPool:
     """A plain function has a process to itself for each call. The calls of an async one share a process."""
 
-    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None) -> None:
+    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None, warn: Callable[[str], None]) -> None:
         """With a row, starting also checks that the function's parameters can be filled from it."""
-        self._spec = spec
+        self._spec, self._warn, self._notices = spec, warn, ErrorNotices()
         self._setup = {"type": spec.type, "function": spec.function, "signature": spec.signature, "args": spec.args}
         self._setup |= {"field": field, "job": vars(job), "row": vars(row) if row else None}
         self._processes: list[RewardProcess] = []
@@ -49,12 +47,18 @@ class ProcessPool:
         return kind
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
-        if not (await self.start())["per_completion"]:
-            outcomes, error = await self._call(row, samples)
-            if error is None or len(samples) == 1:
-                return outcomes
-            # So that one completion that breaks the function does not cost the others their rewards.
-            log.info("%s failed on a group (%s). Scoring its completions one by one.", self._spec.key, error)
+        if (await self.start())["per_completion"]:
+            return await self._one_by_one(row, samples)
+        outcomes, error = await self._call(row, samples)
+        if error is None or len(samples) == 1:
+            return outcomes
+        # So that one completion that breaks the function does not cost the others their rewards.
+        outcomes = await self._one_by_one(row, samples)
+        if not any(outcome.error for outcome in outcomes) and self._notices.is_news(error):
+            self._warn(f"failed on the group of {row.where}: {error}. It scored the completions one by one.")
+        return outcomes
+
+    async def _one_by_one(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
         results = await asyncio.gather(*(self._call(row, [sample]) for sample in samples))
         return [outcomes[0] for outcomes, _ in results]
 

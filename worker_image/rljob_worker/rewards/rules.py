@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +11,7 @@ from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.records import Row, Sample
 from rljob_worker.rewards.functions import Job
+from rljob_worker.rewards.notices import ErrorNotices
 from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.pool import ProcessPool
 from rljob_worker.rewards.total import error_key
@@ -32,16 +33,18 @@ class _Scorer(Protocol):
 class _Rule:
     """One reward, and the record of its errors."""
 
-    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None) -> None:
-        self.spec, self._field = spec, field
+    def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None, warn: Callable[[str], None]) -> None:
+        self.spec, self._warn = spec, warn
+        self._title = f"{field} ({spec.key})"
         self.scorer: _Scorer
         if spec.type == "http":
             from rljob_worker.rewards.service import RewardService
 
             self.scorer = RewardService(spec)
         else:
-            self.scorer = ProcessPool(spec, field, job, row)
-        self._errors = self._failed_groups = 0
+            self.scorer = ProcessPool(spec, field, job, row, lambda text: warn(f"{self._title} {text}"))
+        self._notices = ErrorNotices()
+        self._failed_groups = 0
         self._has_worked = False
 
     @contextmanager
@@ -49,30 +52,30 @@ class _Rule:
         try:
             yield
         except Misuse as error:
-            raise UserError(f"{self._field} ({self.spec.key}): {error}", "InvalidReward") from None
+            raise UserError(f"{self._title}: {error}", "InvalidReward") from None
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
         with self.explained():
             return await self.scorer.score(row, samples)
 
     def account(self, row: Row, outcomes: Sequence[Outcome]) -> None:
-        """Logs errors, and raises when they persist."""
+        """Warns of errors, and raises when they persist."""
         errors = [outcome.error for outcome in outcomes if outcome.error]
         self._has_worked |= len(errors) < len(outcomes)
         self._failed_groups = self._failed_groups + 1 if len(errors) == len(outcomes) else 0
         if not errors:
             return
-        problem = f"{self._field} ({self.spec.key}) failed on {row.where or f'row {row.id}'}: {errors[0]}"
+        failed = f"{self._title} failed on {row.where or f'row {row.id}'}"
         limit = self.spec.max_failed_groups
         if not self._has_worked and "max_failed_groups" not in self.spec.model_fields_set:
             limit = _MAX_FAILED_GROUPS_AT_START
         if self._failed_groups >= limit:
-            message = problem + (f". It has failed on {self._failed_groups} prompts in a row." if limit > 1 else "")
+            streak = f". It has failed on {self._failed_groups} prompts in a row." if limit > 1 else ""
+            message = f"{failed}: {errors[0]}{streak}"
             # A service may be back by the time that the job has restarted from its checkpoint.
             raise ConnectionError(message) if self.spec.type == "http" else UserError(message, "RewardFailed")
-        self._errors += 1
-        if self._errors <= 10 or self._errors % 100 == 0:
-            log.warning("%s. It counts as %g, and in %s.", problem, self.spec.error_score, error_key(self.spec))
+        for error in filter(self._notices.is_news, errors):
+            self._warn(f"{failed}: {error}. It counts as {self.spec.error_score:g}, and in {error_key(self.spec)}.")
 
 
 class RuleRewards:
@@ -84,10 +87,13 @@ class RuleRewards:
         tokenizer_folder: Path | str | None = None,
         total_steps: int = 1,
         row: Row | None = None,
+        warn: Callable[[str], None] = log.warning,
     ) -> None:
         job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps)
         self._rules = [
-            _Rule(spec, f"spec.rewards[{index}]", job, row) for index, spec in enumerate(specs) if spec.type != "model"
+            _Rule(spec, f"spec.rewards[{index}]", job, row, warn)
+            for index, spec in enumerate(specs)
+            if spec.type != "model"
         ]
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, float | None]]:

@@ -10,7 +10,9 @@ def error_key(spec: RewardSpec) -> str:
     return f"{spec.key}/error"
 
 
-def total_reward(specs: Sequence[RewardSpec], rewards: Mapping[str, float | None]) -> float:
-    """The weighted sum. A reward that does not apply adds nothing, and one that failed adds its errorScore."""
-    scores = (spec.error_score if rewards.get(error_key(spec)) else rewards.get(spec.key) for spec in specs)
-    return sum((spec.weight * (score or 0.0) for spec, score in zip(specs, scores, strict=True)), 0.0)
+def total_reward(specs: Sequence[RewardSpec], rewards: Mapping[str, float | None]) -> float | None:
+    """The weighted sum, or None if no reward with a weight applies. One that failed adds its errorScore."""
+    weighted = [spec for spec in specs if spec.weight]
+    scores = (spec.error_score if rewards.get(error_key(spec)) else rewards.get(spec.key) for spec in weighted)
+    terms = [spec.weight * score for spec, score in zip(weighted, scores, strict=True) if score is not None]
+    return sum(terms, 0.0) if terms or not weighted else None

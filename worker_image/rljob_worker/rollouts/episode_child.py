@@ -99,18 +99,23 @@ async def _serve(setup: Setup, channel: Channel) -> None:
         warnings: list[str] = []
         members = Members(assignment.servers, address, session, warnings.append)
         generator = FleetGenerator(members)
-        rewards = RuleRewards(setup.spec.rewards, setup.folder, setup.total_steps)
+        rewards = RuleRewards(setup.spec.rewards, setup.folder, setup.total_steps, warn=warnings.append)
         stack.callback(rewards.close)
         episodes = Episodes(generator, rewards, setup.tokenizer, setup.spec.seed)
 
+        def send_status() -> None:
+            channel.send(Status(len(members.started()), generator.resent, staging.bytes_sent, tuple(warnings)))
+            warnings.clear()
+
         async def report() -> None:
             while True:
-                channel.send(Status(len(members.started()), generator.resent, staging.bytes_sent, tuple(warnings)))
-                warnings.clear()
+                send_status()
                 await asyncio.sleep(_STATUS_SECONDS)
 
         async def play(run: Run) -> None:
             group = await episodes.run(run.example, run.samples_per_prompt, run.sampling)
+            if warnings:  # this may be the job's last episode
+                send_status()
             channel.send(Finished(run.ticket, group.samples))
 
         async with asyncio.TaskGroup() as tasks:

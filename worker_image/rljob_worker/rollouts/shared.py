@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from rljob_worker.generation.base import Sampling
@@ -19,7 +20,9 @@ class SharedRollouts:
         self._share, place = divmod(config.ranks.rank, config.generation.devices_each)
         self._leads = place == 0  # it scores and reports its generator's samples
         self._local: LocalGenerator = (LocalBuiltin if config.generation.backend == "hf" else LocalServer)(config)
-        self._rewards = RuleRewards(spec.rewards if self._leads else [], config.folder, config.schedule.total_steps)
+        self._warnings: list[str] = []
+        rewards, steps = spec.rewards if self._leads else [], config.schedule.total_steps
+        self._rewards = RuleRewards(rewards, config.folder, steps, warn=self._warnings.append)
         self._tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         self._events = asyncio.Runner()
         self._unloaded_step: int | None = None
@@ -41,6 +44,7 @@ class SharedRollouts:
         generators = self._config.generation.layout.data
         own = self._play(examples[self._share :: generators], samples_per_prompt, sampling)
         groups = self._events.get_loop().run_until_complete(own)
+        self._pass_on_warnings()
         shares = self._config.ranks.all_gather(groups if self._leads else [])[:: self._config.generation.devices_each]
         return [shares[index % generators][index // generators] for index in range(len(examples))]
 
@@ -57,6 +61,12 @@ class SharedRollouts:
         self._rewards.close()
         self._events.get_loop().run_until_complete(self._local.close())
         self._events.close()
+
+    def _pass_on_warnings(self) -> None:
+        """Only the first pod's warnings reach the job's status."""
+        for warning in chain.from_iterable(self._config.ranks.all_gather(self._warnings)):
+            self._config.reporter.warn(warning)
+        self._warnings.clear()
 
     async def _play(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
         async with self._local.awake():
