@@ -1,6 +1,7 @@
 """Builds a trainer rank's parts from the spec, cheapest checks first, and hands them to the loop."""
 
 from contextlib import ExitStack, closing
+from typing import Any
 
 from rljob_api.plan import make_plan
 from rljob_api.protocol import Assignment
@@ -8,6 +9,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.context import Context
+from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.loading import load_data
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.downloads import downloading
@@ -18,6 +20,8 @@ from rljob_worker.journal import Journal
 from rljob_worker.loop import Loop
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
 from rljob_worker.models import Models
+from rljob_worker.output.end_tokens import taught_end_tokens
+from rljob_worker.output.export import Exporter
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.ranks import Ranks
 from rljob_worker.replay import Replay
@@ -65,8 +69,13 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             feed = SampleFeed(context, rollouts, scoring, replay)
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
 
+        exporter = None
+        if ranks.is_first and spec.algorithm.trains:
+            end_tokens = sampling.stop_token_ids if plan.generation else _end_tokens(spec, data.train, tokenizer)
+            exporter = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn)
+
         def export(name: str) -> None:
-            output.export(name, models.actor_weights(), models.engine("actor_train").model_config, tokenizer, folder)
+            output.export(name, models.actor_weights(), exporter)
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
@@ -74,3 +83,9 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             context, feed, trainer, evaluation, journal, hooks.before_step, models.trained, checkpoints, output, export
         ).run()
         output.finish()
+
+
+def _end_tokens(spec: RLJobSpec, rows: Dataset, tokenizer: Any) -> set[int]:
+    if spec.algorithm.name == "rewardModel":
+        return set()
+    return taught_end_tokens(rows, {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids})

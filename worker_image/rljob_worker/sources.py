@@ -12,12 +12,12 @@ from rljob_api.spec.models import ModelSource
 from rljob_worker.downloads import downloading
 from rljob_worker.engines.rehearsal import write_stand_in
 from rljob_worker.hub import from_hub, is_on_hub
-from rljob_worker.output.export import CONFIG
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.record import MODEL, read_record
 from rljob_worker.output.store import Store, usable
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
+from rljob_worker.weights.files import CONFIG
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]  # config, tokenizer and code
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference

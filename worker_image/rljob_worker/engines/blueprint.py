@@ -20,6 +20,7 @@ from rljob_worker.modeling.loading import (
     named_weights,
     with_head,
 )
+from rljob_worker.weights.names import aliases_of
 
 
 def empty_model(config: Any, auto_class: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
@@ -66,11 +67,7 @@ class Blueprint:
         self.model = self.build(torch.float32)
         self.model_config.architectures = [type(self.model).__name__]
         self.tensors: dict[str, Tensor] = dict(named_weights(self.model))
-        first_names: dict[int, str] = {}
-        self.aliases = {
-            name: first_names.setdefault(id(tensor), name)
-            for name, tensor in self.model.state_dict(keep_vars=True).items()
-        }
+        self.aliases = aliases_of(self.model)
         self._stored = None if spec.random_weights else StoredWeights(config.folder, self.model, self.aliases)
         self._check_complete()
 

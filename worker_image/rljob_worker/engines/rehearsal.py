@@ -12,7 +12,7 @@ import transformers
 
 from rljob_api.allocation import Layout
 from rljob_api.backends import check_divisible
-from rljob_worker.modeling.loading import explained, load_config, model_class
+from rljob_worker.modeling.loading import explained, is_classifier, load_config, model_class
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.index.json")
 _HEAD_WIDTH = 32  # the narrowest that vLLM's attention kernels take
@@ -24,8 +24,7 @@ def write_stand_in(
 ) -> Path:
     """Makes `target` a whole model folder from `folder`'s config and tokenizer, and fit for all of the layouts."""
     config, layouts = load_config(folder, trust_remote_code), list(layouts)
-    is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
-    for layout in () if is_classifier else layouts:
+    for layout in () if is_classifier(config) else layouts:
         check_divisible(field, layout, config.to_dict())  # the stand-in would hide this mistake
     tensor = math.lcm(*(layout.tensor for layout in layouts))
     pipeline = math.lcm(*(layout.pipeline for layout in layouts))
@@ -40,7 +39,7 @@ def write_stand_in(
 
     with explained(folder, "architecture"), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        model = model_class("score" if is_classifier else "language").from_config(
+        model = model_class("score" if is_classifier(config) else "language").from_config(
             load_config(target, trust_remote_code), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
     model.save_pretrained(target)

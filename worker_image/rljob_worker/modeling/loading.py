@@ -33,9 +33,13 @@ def model_class(head: Head) -> Any:
     return transformers.AutoModelForCausalLM if head == "language" else transformers.AutoModelForSequenceClassification
 
 
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("Classification") for name in config.architectures or ())
+
+
 def with_head(config: Any, head: Head) -> Any:
     """A model that is not a classifier yet gets one output."""
-    if head != "language" and not any(name.endswith("Classification") for name in config.architectures or ()):
+    if head != "language" and not is_classifier(config):
         config.num_labels = 1
     return config
 

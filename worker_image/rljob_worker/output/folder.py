@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.output.export import CONFIG, write_model
+from rljob_worker.output.export import Exporter
 from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
 from rljob_worker.output.record import REHEARSAL, Claim, JobRecord
 from rljob_worker.output.step_files import StepFiles, json_line
@@ -21,6 +21,7 @@ from rljob_worker.output.store import Store, sync_to_disk, usable
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 from rljob_worker.supervisor.state import REHEARSAL_NOTE
+from rljob_worker.weights.files import CONFIG
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +84,14 @@ class OutputFolder:
             if (staging / name).exists():
                 self._publish(staging, name)
 
-    def export(
-        self, name: str, weights: Iterable[tuple[str, Tensor]], model_config: Any, tokenizer: Any, folder: Path
-    ) -> None:
-        """A collective. `folder` is the one that the model started from."""
+    def export(self, name: str, weights: Iterable[tuple[str, Tensor]], exporter: Exporter | None) -> None:
+        """A collective. Only rank 0 needs an exporter."""
         self._reporter.progress(f"writing {name}")
         if self._claim:
+            assert exporter
             with self.local_file(name) as target:
                 target.mkdir()
-                write_model(target, self._with_progress(weights), model_config, tokenizer, folder)
+                exporter.write(target, self._with_progress(weights))
                 self._claim.check()
             log.info("wrote %s/%s", self.store.location, name)
         else:

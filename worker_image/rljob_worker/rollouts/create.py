@@ -19,7 +19,8 @@ def sampling_of(spec: RLJobSpec, folder: Path, tokenizer: Any) -> Sampling:
     """Of the model's own generation settings only its end tokens count, so that all backends agree."""
     end_tokens = {tokenizer.eos_token_id, *spec.sampling.stop_token_ids}
     for file in (folder / "config.json", folder / "generation_config.json"):
-        named = json.loads(file.read_bytes()).get("eos_token_id") if file.exists() else None
+        settings = json.loads(file.read_bytes()) if file.exists() else {}
+        named = settings.get("eos_token_id", (settings.get("text_config") or {}).get("eos_token_id"))
         end_tokens.update(named if isinstance(named, list) else [named])
     return Sampling(
         max_new_tokens=spec.sampling.max_new_tokens,

@@ -8,15 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rljob_worker.weights.files import CODE_FILES, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from rljob_worker.weights.manifest import Manifest
 from rljob_worker.weights.shards import write_shards
 
-# A model's files apart from its weights. The folder may be a user's own, with other things in it.
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "*.py"),
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
-    *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),
-)
+_MODEL_FILES = (CONFIG, GENERATION_CONFIG, CODE_FILES, *TOKENIZER_FILES)
 
 
 def spool(weights: Iterator[tuple[str, Tensor]], model: Path, folder: Path, dtype: torch.dtype) -> Manifest:
