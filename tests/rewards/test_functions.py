@@ -1,6 +1,7 @@
 """Functions written for TRL and for verl work unchanged."""
 
 import re
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import pytest
 
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.data.rows import Rows
+from rljob_worker.data.sources import sources_of
 from rljob_worker.rewards.rules import check_rewards
 from rljob_worker.rewards.total import total_reward
-from tests.data.helpers import spec_for, user
+from tests.data.helpers import spec_for, user, write_lines
 from tests.rewards.helpers import ROW, function, score, values
 
 CHAT = replace(ROW, prompt=[user("Q")])
@@ -104,6 +107,114 @@ def test_signature_settles_a_doubtful_case(signature, source):
     assert values(score(function(source, signature=signature), ["4", "5"])) == [[1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("parameters", "said", "wanted"),
+    [
+        ("predict_str, ground_truth", "predict_str", "ground_truth"),
+        ("predict_str, ground_truth, use_boxed=True, format_score=None", "predict_str", "ground_truth"),
+        ("ground_truth, model_output, **more", "model_output", "ground_truth"),
+        ("response, answer, extra_info", "response", "answer"),
+        ("completion, test_cases", "completion", "test_cases"),
+        ("source, text, truth, format_score=0.1", "text", "truth"),
+    ],
+)
+def test_verls_other_names_get_the_completion_and_the_ground_truth(parameters, said, wanted, caplog):
+    source = f"""
+        def compute_score({parameters}):
+            return ({said}, {wanted}) == ("said", "4") and not isinstance(locals().get("format_score"), dict)
+        """
+    assert values(score(function(source, name="f", function="mine:compute_score"), ["said", "4"])) == [[1, 0]]
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    ("parameters", "signature", "message"),
+    [
+        ("said, ground_truth", None, "its parameter `said` does not say what it takes. Name it one of data_source"),
+        ("said, wanted", "verl", "its parameter `said`"),
+        ("said, wanted, extra_info", "verl", "its parameter `said`"),
+        ("answer, solution", None, "its parameter `answer`"),
+        ("said, **columns", "trl", "If it takes the completions, name it `completions`"),
+        ("completion_ids, levl", None, "needs `levl`"),
+    ],
+)
+def test_no_value_is_guessed_into_a_parameter(parameters, signature, message):
+    spec = function(f"def compute_score({parameters}): ...", function="mine:compute_score", signature=signature)
+    with pytest.raises(UserError, match=message):
+        check_rewards([spec], ROW)
+
+
+@pytest.mark.parametrize(
+    ("source", "row", "warning"),
+    [
+        ("def compute_score(a, b, c): return b == c", ROW, "gets data_source as `a`, solution_str as `b`, ground_t"),
+        ("def compute_score(prompts, level): return [1]", ROW, "never sees the completions"),
+        ("def compute_score(solution_str, ground_truth): return 1", replace(ROW, answer=None), "gets None as the"),
+    ],
+)
+def test_a_doubtful_call_is_made_with_one_warning(source, row, warning, caplog):
+    assert values(score(function(source, name="f", function="mine:compute_score"), ["4"], ["4"], row=row)) == [[1]] * 2
+    (message,) = caplog.messages
+    assert message.startswith(f"spec.rewards[0] (f) {warning}")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        def f(data_sources, solution_strs, ground_truths, extra_infos):
+            assert (data_sources, [info["level"] for info in extra_infos]) == (["quiz"] * 2, [2] * 2)
+            return [{"score": said == wanted} for said, wanted in zip(solution_strs, ground_truths)]
+        """,
+        "def f(predicts, ground_truths): return [a == b for a, b in zip(predicts, ground_truths)]",
+    ],
+)
+def test_a_batched_verl_function_gets_a_whole_group(source):
+    assert values(score(function(source), ["4", "5"], row=CHAT)) == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("record", "columns", "truth"),
+    [
+        ({"reward_model": '{"ground_truth": 7}', "extra_info": '{"index": 1}'}, {}, 7),
+        ({"reward_model": {"ground_truth": 7}, "extra_info": {"index": 1}, "answer": "long"}, {}, 7),
+        ({"reward_model": {"ground_truth": 7}, "extra_info": {"index": 1}, "fixed": "8"}, {"answer": "fixed"}, "8"),
+    ],
+)
+def test_verls_columns_may_be_json_text_or_be_overruled(record, columns, truth):
+    spec = spec_for({"path": write_lines("a.jsonl", [{"prompt": "Q", **record}]), "columns": columns})
+    with closing(Rows(spec, sources_of(spec.data, "train"))) as rows:
+        (row,) = rows
+    source = f"def f(solution_str, ground_truth, extra_info): return extra_info['index'] * (ground_truth == {truth!r})"
+    assert values(score(function(source), ["a"], row=row)) == [[1]]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(limit, unused=0): return lambda completions, **_: [len(text) / limit for text in completions]",
+        """
+        class f:
+            def __init__(self, limit): self.limit = limit
+            def __call__(self, solution_str): return len(solution_str) / self.limit
+        """,
+    ],
+)
+def test_a_factory_is_called_with_args(source):
+    assert values(score(function(source, args={"limit": 4}), ["a", "bc"])) == [[0.25, 0.5]]
+
+
+@pytest.mark.slow
+def test_trls_own_factories_work_unchanged():
+    spec = RewardSpec(type="python", name="f", function="trl.rewards:get_soft_overlong_punishment")
+    with pytest.raises(UserError, match=r"needs `max_completion_len`, `soft_punish_cache` for that. Set them"):
+        check_rewards([spec])
+    spec = spec.model_copy(update={"args": {"max_completion_len": 4, "soft_punish_cache": 2}})
+    assert values(score(spec, ["ab", "abc", "abcde"])) == [[0, -0.5, -1]]
+    spec = RewardSpec(type="python", name="f", function="trl.rewards:get_repetition_penalty_reward")
+    assert values(score(spec, ["abc", "abcd"])) == [[0, -0.5]]
+
+
 def test_a_file_may_be_named_by_its_path_and_import_its_neighbours():
     Path("my-rewards").mkdir()
     Path("my-rewards/helper.py").write_text("VALUE = 6")
@@ -120,6 +231,9 @@ def test_a_file_may_be_named_by_its_path_and_import_its_neighbours():
         ("\n1 / 0", {}, "importing mine raised ZeroDivisionError: division by zero (mine.py, line 2)"),
         ("def f(:", {}, "SyntaxError: invalid syntax (mine.py, line 1)"),
         ("import os; os._exit(3)", {}, "cannot be loaded: its process ended with exit code 3"),
+        ("def f(limit): ...", {}, "If it returns the reward function, give its parameters in args"),
+        ("def f(): return 1", {}, "has no parameter for the completions, and returns no function"),
+        ("def f(completions): ...", {"args": {"completions": []}}, "would hide the completions"),
         ("f = 1", {}, "mine:f is not a function"),
         ("def f(completions, levl): ...", {}, "needs `levl`, which is neither a column nor in args. Did you mean"),
         ("def f(completions, scale=1): ...", {"args": {"scael": 2}}, "has no parameter `scael`"),

@@ -11,16 +11,19 @@ from types import ModuleType
 from typing import Any
 
 from rljob_api.errors import UserError, suggest
+from rljob_worker.pinned_code import pin_imports, pin_later_imports, spec_of_file
 
 
 def load_attribute(reference: str, field: str) -> Any:
     """The module is looked for in the working directory first, and may be given as the path of a .py file."""
     module_name, _, attribute = reference.rpartition(":")
     _search(os.getcwd())
+    pin_imports()
     try:
         found: Any = _import_file(module_name) if module_name.endswith(".py") else importlib.import_module(module_name)
     except (Exception, SystemExit) as error:
         raise UserError(f"{field}: {_explain_import(module_name, error)}", "InvalidUserCode") from None
+    pin_later_imports()
     for name in attribute.split("."):
         if not hasattr(found, name):
             offered = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
@@ -53,8 +56,8 @@ def _import_file(name: str) -> ModuleType:
     # A name of its own, since files called reward.py or math.py must not meet other modules of that name.
     unique = f"{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if unique not in sys.modules:
-        spec = importlib.util.spec_from_file_location(unique, path)
-        if not path.is_file() or spec is None or spec.loader is None:
+        spec = spec_of_file(unique, os.path.abspath(path))
+        if spec is None or spec.loader is None:
             raise ModuleNotFoundError(name=name)
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))

@@ -1,13 +1,11 @@
 """Reads conversations in the spellings in use, and finds where a prompt ends."""
 
-import ast
-import json
 import re
 from itertools import takewhile
 from typing import Any
 
 from rljob_worker.data.problems import BadRow
-from rljob_worker.data.values import as_text, by_lower_case, common_length
+from rljob_worker.data.values import as_text, by_lower_case, common_length, structured
 from rljob_worker.records import Conversation, Text
 
 _ROLES = {
@@ -24,7 +22,7 @@ TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 
 def as_text_or_conversation(value: Any, name: str) -> Text:
     if isinstance(value, str) and _SPELLED_OUT.match(value):
-        value = _parsed(value)
+        value = structured(value)
     if isinstance(value, dict):
         value = [value]
     if not isinstance(value, list):
@@ -64,16 +62,6 @@ def shared_characters(chosen: str, rejected: str) -> int:
     if last_space < 0:
         return 0 if shared.isascii() else len(shared)  # some scripts have no spaces
     return last_space + (shared[last_space] == "\n")
-
-
-def _parsed(cell: str) -> Any:
-    """A conversation in a table's cell, as JSON or as pandas writes it. Text that only starts like one stays text."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return json.loads(json.dumps(parse(cell.strip())))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-    return cell
 
 
 def _message(value: Any, name: str) -> dict[str, Any]:

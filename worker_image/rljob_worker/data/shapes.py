@@ -10,7 +10,7 @@ from rljob_api.spec.data import COLUMNS, TEMPLATE_PART, DataSpec
 from rljob_worker.data import conversations
 from rljob_worker.data.conversations import as_text_or_conversation, as_turns
 from rljob_worker.data.problems import BadRow
-from rljob_worker.data.values import as_text, by_lower_case, look_up
+from rljob_worker.data.values import as_text, by_lower_case, look_up, structured
 from rljob_worker.records import Row, Text
 
 # The names that each of our columns goes by, in order of preference.
@@ -54,7 +54,7 @@ class _Cells:
         return as_text(self.free.get(name, ""), f"`{name}`")
 
     def answer(self) -> Any:
-        verl = self.answers.get("reward_model")
+        verl = structured(self.answers.get("reward_model"))
         found = [verl.get("ground_truth") if isinstance(verl, dict) else None, *map(self.answers.get, _NAMES["answer"])]
         value = self.mapped.get("answer", next((value for value in found if value not in (None, "")), None))
         if value is None or isinstance(value, list | dict):

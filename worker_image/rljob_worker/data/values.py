@@ -1,5 +1,7 @@
 """The values in a record's cells."""
 
+import ast
+import json
 import math
 import os
 from typing import Any, Self
@@ -31,6 +33,17 @@ def plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def structured(cell: Any) -> Any:
+    """A list or an object that is kept as text, in JSON or as pandas writes it. Any other value stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return json.loads(json.dumps(parse(cell.strip())))
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+    return cell
 
 
 def as_text(value: Any, name: str) -> str:

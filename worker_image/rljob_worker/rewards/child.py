@@ -11,15 +11,32 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 from rljob_api.errors import UserError
 from rljob_worker.machine import die_with_parent
+from rljob_worker.pinned_code import pin, pinned
 from rljob_worker.rewards.outcome import Misuse
 from rljob_worker.user_code import describe_error
 
 _WATCH_SECONDS = 0.05
+
+
+class _News:
+    """What each reply carries beside its result: warnings, and the code that was read since the last one."""
+
+    def __init__(self) -> None:
+        self._warnings: list[str] = []
+        self._told = set(pinned())
+        self.warn = self._warnings.append
+
+    def take(self) -> dict[str, Any]:
+        code = {path: text for path, text in pinned().items() if path not in self._told}
+        warnings, self._warnings[:] = list(self._warnings), []
+        self._told.update(code)
+        return {"warnings": warnings, "code": code}
 
 
 def main(parent: int) -> None:
@@ -57,12 +74,15 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     setup = json.loads(requests.readline())
+    pin(setup["code"])
+    news = _News()
     try:
-        scorer = _create_scorer(setup)
+        scorer = _create_scorer(setup, news.warn)
     except (Misuse, UserError) as error:
         _send(replies, {"id": setup["id"], "misuse": str(error), "complete": isinstance(error, UserError)})
         return
-    _send(replies, {"id": setup["id"], "per_completion": scorer.per_completion, "is_async": scorer.is_async})
+    kind = {"per_completion": scorer.per_completion, "is_async": scorer.is_async}
+    _send(replies, {"id": setup["id"], **kind, **news.take()})
 
     async def answer(request: dict[str, Any]) -> None:
         reply: dict[str, Any]
@@ -72,7 +92,7 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
             reply = {"misuse": str(error)}
         except BaseException as error:
             reply = {"error": describe_error(error)}
-        _send(replies, {"id": request["id"], **reply})
+        _send(replies, {"id": request["id"], **reply, **news.take()})
 
     def listen() -> None:
         for line in requests:
@@ -87,14 +107,15 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
             answer(json.loads(line)).send(None)
 
 
-def _create_scorer(setup: dict[str, Any]) -> Any:
+def _create_scorer(setup: dict[str, Any], warn: Callable[[str], None]) -> Any:
     if setup["type"] == "math":
         from rljob_worker.rewards.verifier import MathVerifier
 
         return MathVerifier()
     from rljob_worker.rewards.functions import Job, UserFunction
 
-    function = UserFunction(setup["function"], setup["field"], setup["signature"], setup["args"], Job(**setup["job"]))
+    job = Job(**setup["job"])
+    function = UserFunction(setup["function"], setup["field"], setup["signature"], setup["args"], job, warn)
     if setup["row"]:
         function.check(setup["row"])
     return function

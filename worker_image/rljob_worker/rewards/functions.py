@@ -3,19 +3,17 @@
 import asyncio
 import functools
 import inspect
+import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from rljob_api.errors import suggest
-from rljob_worker.data.values import by_lower_case
+from rljob_worker.data.values import by_lower_case, structured
+from rljob_worker.rewards.binding import TRL, VERL, Binding, Parameters
 from rljob_worker.rewards.outcome import Misuse, Outcome, finite_numbers, outcome_of, outcomes_of
-from rljob_worker.user_code import load_attribute
-
-_TRL = ("prompts", "completions", "completion_ids")
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+from rljob_worker.user_code import describe_error, load_attribute
 
 
 @dataclass(frozen=True)
@@ -27,46 +25,44 @@ class Job:
 
 
 class UserFunction:
-    def __init__(self, reference: str, field: str, signature: str | None, args: dict[str, Any], job: Job) -> None:
-        self._function = load_attribute(reference, f"{field}.function")
-        if inspect.isclass(self._function) or not callable(self._function):
+    def __init__(
+        self,
+        reference: str,
+        field: str,
+        signature: str | None,
+        args: dict[str, Any],
+        job: Job,
+        warn: Callable[[str], None],
+    ) -> None:
+        function = load_attribute(reference, f"{field}.function")
+        if callable(function) and Parameters(function, args).is_factory:
+            function, args = _made_by(function, args), {}
+        if inspect.isclass(function) or not callable(function):
             raise Misuse(f"{reference} is not a function. Name a function, or an object that can be called.")
-        self._args, self._job = args, job
-        parameters = inspect.signature(self._function).parameters.values()
-        self._named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
-        for name in args.keys() - self._named.keys() if not self._takes_any else ():
-            raise Misuse(f"has no parameter `{name}`, which args sets. {suggest(name, self._named)}")
-        self.per_completion = (signature or self._guess_signature(reference)) == "verl"
-        self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        parameters = Parameters(function, args)
+        self._function, self._job, self._warn = function, job, warn
+        self._convention = parameters.convention(signature, reference)
+        self._binding = Binding(parameters, self._convention, signature is not None, args, warn)
+        self.per_completion = self._convention is VERL
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
         if self.per_completion:
-            return [await self._call_as_verl(row, sample["text"]) for sample in samples]
-        return await self._call_as_trl(row, samples)
+            outcomes = [outcome_of(await self._call(self._offered(row, [sample], {}))) for sample in samples]
+        else:
+            outcomes = await self._call_on_group(row, samples)
+        if self._convention is TRL:
+            return outcomes
+        # Only TRL gives None a meaning.
+        return [Outcome(error="it returned None, not a number") if each == Outcome() else each for each in outcomes]
 
     def check(self, row: dict[str, Any]) -> None:
         """Raises Misuse if the function needs something that this row cannot give."""
-        self._bind(_verl_arguments(row, "") if self.per_completion else self._trl_arguments(row, [], {}))
+        self._binding.arguments(self._offered(row, [{"text": "", "token_ids": [], "step": 0}], {}))
 
-    def _guess_signature(self, reference: str) -> str:
-        as_trl, as_verl = self._named.keys() & set(_TRL), "solution_str" in self._named
-        if as_trl and not as_verl:
-            return "trl"
-        if not as_trl and (as_verl or reference.endswith("compute_score")):
-            return "verl"
-        raise Misuse(
-            "its parameters do not tell how to call it. Set `signature: trl` for f(prompts, completions, **columns), "
-            "or `signature: verl` for f(data_source, solution_str, ground_truth, extra_info)."
-        )
-
-    async def _call_as_verl(self, row: dict[str, Any], text: str) -> Outcome:
-        result = await self._call(_verl_arguments(row, text))
-        return Outcome(error="it returned None, not a number") if result is None else outcome_of(result)
-
-    async def _call_as_trl(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
+    async def _call_on_group(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
         logged: dict[str, list[Any]] = {}
-        result = await self._call(self._trl_arguments(row, samples, logged))
+        result = await self._call(self._offered(row, samples, logged))
         if hasattr(result, "tolist"):
             result = result.tolist()
         elif isinstance(result, Iterable) and not isinstance(result, str | dict):
@@ -75,6 +71,18 @@ class UserFunction:
         for index, outcome in enumerate(outcomes):
             outcome.details.update(finite_numbers({k: v[index] for k, v in logged.items() if index < len(v)}))
         return outcomes
+
+    def _offered(
+        self, row: dict[str, Any], samples: list[dict[str, Any]], logged: dict[str, list[Any]]
+    ) -> dict[str, Any]:
+        if self._convention is TRL:
+            return self._trl_arguments(row, samples, logged)
+        source, truth, extra = _verl_values(row)
+        if truth is None and self._binding.takes_ground_truth:
+            self._warn("gets None as the ground truth of some rows. Name its column with `columns: {answer: NAME}`.")
+        calls = [(source, sample["text"], truth, extra) for sample in samples]
+        values = calls[0] if self.per_completion else map(list, zip(*calls, strict=True))
+        return dict(zip(self._convention.order, values, strict=True))
 
     def _trl_arguments(
         self, row: dict[str, Any], samples: list[dict[str, Any]], logged: dict[str, list[Any]]
@@ -96,41 +104,35 @@ class UserFunction:
         }
 
     async def _call(self, offered: dict[str, Any]) -> Any:
-        positional, keywords = self._bind(offered)
+        positional, keywords = self._binding.arguments(offered)
         result = self._function(*positional, **keywords)
         if not inspect.isawaitable(result):
             return result
         # A decorator can hide that a function is async. No loop is running then.
         return await result if self.is_async else asyncio.get_event_loop().run_until_complete(result)
 
-    def _bind(self, offered: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """By name. Only a function that has other names for the completions gets the convention's by position."""
-        offered = offered | self._args
-        order, completions = (_VERL, "solution_str") if self.per_completion else (_TRL, "completions")
-        required = [name for name, parameter in self._named.items() if parameter.default is parameter.empty]
-        if completions not in self._named:
-            for name, usual in zip(self._named, order, strict=False):
-                if name not in offered and (name in required or usual == "extra_info") and usual not in self._named:
-                    offered[name] = offered.pop(usual)
-        for name in required:
-            if name not in offered and name.lower() not in offered:
-                raise Misuse(f"needs `{name}`, which is neither a column nor in args. {suggest(name, offered)}")
-            offered.setdefault(name, offered.get(name.lower()))
-        only_positional = [name for name, p in self._named.items() if p.kind == p.POSITIONAL_ONLY and name in offered]
-        positional = [offered.pop(name) for name in only_positional]
-        return positional, {name: value for name, value in offered.items() if self._takes_any or name in self._named}
+
+def _made_by(factory: Callable[..., Any], args: dict[str, Any]) -> Any:
+    if missing := Parameters(factory, args).unfilled:
+        raise Misuse(f"makes a reward function, and needs `{'`, `'.join(missing)}` for that. Set them in args.")
+    try:
+        function = factory(**args)
+    except Exception as error:
+        raise Misuse(f"was called with args to make a reward function, and raised {describe_error(error)}") from None
+    if not callable(function):
+        raise Misuse("has no parameter for the completions, and returns no function. Add `completions` to it.")
+    return function
 
 
-def _verl_arguments(row: dict[str, Any], text: str) -> dict[str, Any]:
-    """Rows in verl's shape keep their own values. For others, extra_info holds the columns."""
+def _verl_values(row: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """Source, ground truth and extra_info. Rows in verl's shape keep their own; for others the last is the columns."""
     columns = by_lower_case(row["columns"])
-    rule, extra = columns.get("reward_model"), columns.get("extra_info")
-    return {
-        "data_source": columns.get("data_source") or row["source"],
-        "solution_str": text,
-        "ground_truth": rule.get("ground_truth", row["answer"]) if isinstance(rule, dict) else row["answer"],
-        "extra_info": row["columns"] | columns if extra is None else extra,
-    }
+    rule, extra = structured(columns.get("reward_model")), structured(columns.get("extra_info"))
+    own = rule.get("ground_truth") if isinstance(rule, dict) else None
+    # The row's answer is that as text, unless `columns` has put another in the `answer` column.
+    renamed = "answer" in columns and row["answer"] not in (None, own, json.dumps(own))
+    truth = row["answer"] if own is None or renamed else own
+    return columns.get("data_source") or row["source"], truth, row["columns"] | columns if extra is None else extra
 
 
 class _TokenizedOnUse(Sequence[int]):

@@ -1,12 +1,15 @@
 """Runs the verifier or a user's function in processes, and replaces those that hang or crash."""
 
 import asyncio
+import functools
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.machine import usable_cpus
+from rljob_worker.pinned_code import edited
 from rljob_worker.records import Row, Sample
 from rljob_worker.rewards.functions import Job
 from rljob_worker.rewards.notices import ErrorNotices
@@ -22,7 +25,7 @@ class ProcessPool:
 
     def __init__(self, spec: RewardSpec, field: str, job: Job, row: Row | None, warn: Callable[[str], None]) -> None:
         """With a row, starting also checks that the function's parameters can be filled from it."""
-        self._spec, self._warn, self._notices = spec, warn, ErrorNotices()
+        self._spec, self._warn, self._notices = spec, functools.cache(warn), ErrorNotices()  # each warning once
         self._setup = {"type": spec.type, "function": spec.function, "signature": spec.signature, "args": spec.args}
         self._setup |= {"field": field, "job": vars(job), "row": vars(row) if row else None}
         self._processes: list[RewardProcess] = []
@@ -101,5 +104,10 @@ class ProcessPool:
     def _new_process(self) -> RewardProcess:
         if self._closed:
             raise asyncio.CancelledError
-        self._processes = [*(process for process in self._processes if not process.ended), RewardProcess(self._setup)]
+        for path in edited() if self._spec.type == "python" else ():
+            self._warn(
+                f"goes on with {os.path.basename(path)} as it was at the start. Restart the job to use the edit."
+            )
+        alive = [process for process in self._processes if not process.ended]
+        self._processes = [*alive, RewardProcess(self._setup, self._warn)]
         return self._processes[-1]

@@ -7,11 +7,13 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.errors import UserError
+from rljob_worker.pinned_code import pin, pinned
 from rljob_worker.rewards.outcome import Misuse
 
 # User code may load a model when it is imported.
@@ -25,7 +27,8 @@ class Lost(Exception):
 class RewardProcess:
     """Threads do the reading and writing, so that it belongs to no event loop and can be closed from anywhere."""
 
-    def __init__(self, setup: dict[str, Any]) -> None:
+    def __init__(self, setup: dict[str, Any], warn: Callable[[str], None]) -> None:
+        self._warn = warn
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "rljob_worker.rewards.child", str(os.getpid())],
             stdin=subprocess.PIPE,
@@ -37,7 +40,7 @@ class RewardProcess:
         self._lock = threading.Lock()
         self._writer = ThreadPoolExecutor(1, "reward-requests")
         self.ended: str | None = None
-        self._started = self._send(setup)
+        self._started = self._send(setup | {"code": pinned()})
         threading.Thread(target=self._read, name="reward-replies", daemon=True).start()
 
     async def ready(self) -> dict[str, Any]:
@@ -74,6 +77,9 @@ class RewardProcess:
             raise Lost(reply["ended"])
         if "misuse" in reply:
             raise UserError(reply["misuse"], "InvalidUserCode") if reply.get("complete") else Misuse(reply["misuse"])
+        pin(reply.pop("code", {}))
+        for warning in reply.pop("warnings", ()):
+            self._warn(warning)
         return reply
 
     def _send(self, message: dict[str, Any]) -> Future[dict[str, Any]]:

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.channel import Channel
 from rljob_worker.generation.base import Sampling
 from rljob_worker.generation.http import client_session, listening
+from rljob_worker.pinned_code import Sources, pin, pinned
 from rljob_worker.records import Example, Sample
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.episode import Episodes
@@ -40,6 +41,7 @@ class Setup:
     folder: Path
     tokenizer: Any
     total_steps: int
+    code: Sources = field(default_factory=pinned)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ async def _run(channel: Channel) -> None:
 
 async def _serve(setup: Setup, channel: Channel) -> None:
     assignment, generation = setup.assignment, setup.spec.generation
+    pin(setup.code)
     set_up_logging(assignment.job_name, "rollouts", Redactor(setup.spec))
     async with AsyncExitStack() as stack:
         staging, address = Staging(assignment.scratch), None

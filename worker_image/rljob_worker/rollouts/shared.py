@@ -7,6 +7,7 @@ from typing import Any
 
 from rljob_worker.generation.base import Sampling
 from rljob_worker.modeling.loading import load_tokenizer
+from rljob_worker.pinned_code import pin, pinned
 from rljob_worker.records import Example, Group
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.base import RolloutsConfig
@@ -20,6 +21,7 @@ class SharedRollouts:
         self._share, place = divmod(config.ranks.rank, config.generation.devices_each)
         self._leads = place == 0  # it scores and reports its generator's samples
         self._local: LocalGenerator = (LocalBuiltin if config.generation.backend == "hf" else LocalServer)(config)
+        pin(config.ranks.broadcast(pinned()), replace=True)
         self._warnings: list[str] = []
         rewards, steps = spec.rewards if self._leads else [], config.schedule.total_steps
         self._rewards = RuleRewards(rewards, config.folder, steps, warn=self._warnings.append)
