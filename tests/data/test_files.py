@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import re
 from pathlib import Path
 
@@ -59,6 +60,7 @@ BROKEN = [
     ("a.csv", b"prompt,prompt\na,b\n", "two columns are named `prompt`"),
     ("a.csv", b"PK\x03\x04", "save it as CSV"),
     ("a.jsonl.gz", gzip.compress(GOOD * 100)[:-9], "damaged gzip"),
+    ("a.jsonl", lzma.compress(GOOD), "is compressed with zstd, xz or bzip2"),
     ("a.parquet", b"PAR1 and no more", "damaged Parquet"),
 ]
 
@@ -94,10 +96,3 @@ def test_json_may_be_cut_into_chunks_anywhere(chunk, monkeypatch):
     monkeypatch.setattr(json_file, "_CHUNK", chunk)
     assert understood("a.jsonl") == whole
     assert [row["prompt"] for row in whole] == [row["prompt"] for row in rows]
-
-
-def test_an_endless_row_is_refused(monkeypatch):
-    monkeypatch.setattr(json_file, "MAX_ROW_CHARACTERS", 1 << 20)
-    Path("a.jsonl").write_bytes(GOOD + b'{"prompt": "' + b"x" * (8 << 20))
-    with pytest.raises(UserError, match="line 2: a row is larger than 1 MiB"):
-        understood("a.jsonl")

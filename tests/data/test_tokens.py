@@ -43,10 +43,14 @@ TEMPLATES = {
 
 
 def tokenized(record, algorithm="sft", template=CHAT_TEMPLATE, context=512, **data):
-    """Each sequence as text, with the tokens that have a loss between « and »."""
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = template
     example = load_data(spec_for(write_lines("a.jsonl", [record]), algorithm, data), tokenizer, context).train[0]
+    return shown(tokenizer, example)
+
+
+def shown(tokenizer, example):
+    """Each sequence as text, with the tokens that have a loss between « and »."""
     return [
         "".join(
             ("«{}»" if loss else "{}").format(tokenizer.decode([token for token, _ in run]))

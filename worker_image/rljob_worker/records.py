@@ -22,6 +22,7 @@ class Row:
     columns: dict[str, Any] = field(default_factory=dict)
     verbatim: bool = False  # text to continue as it is, never wrapped in a chat template
     where: str = ""  # its file and line, for messages
+    padded: bool = False  # from Arrow, where a null in an object stands for a key that it lacks
 
 
 @dataclass(frozen=True)

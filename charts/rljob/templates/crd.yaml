@@ -964,8 +964,8 @@ spec:
                           maxLength: 256
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
-                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text. A dot reaches
-                            into a nested column.'
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label.
+                            A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -1006,8 +1006,8 @@ spec:
                           maxLength: 256
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
-                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text. A dot reaches
-                            into a nested column.'
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label.
+                            A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -1032,7 +1032,8 @@ spec:
                       true.'
                     type: boolean
                   chatTemplate:
-                    description: A Jinja chat template in place of the tokenizer's. The result keeps it.
+                    description: A Jinja chat template in place of the tokenizer's, or the path of its file. The result
+                      keeps it.
                     type: string
                     maxLength: 65536
                   chatTemplateArgs:

@@ -10,6 +10,7 @@ from rljob.checks.subject import Subject
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import Rows, check_answers
 from rljob_worker.data.shapes import as_understood
+from rljob_worker.data.template import job_template
 from rljob_worker.records import Tokens
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,10 @@ def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
     with closing(Rows(subject.spec, sources)) as rows:
         for row in rows:
             yield as_understood(row) | ({"source": row.source} if len(sources) > 1 else {})
+        for warning in rows.notes.warnings():
+            log.warning(warning)
         try:
+            job_template(subject.spec.data)
             check_answers(rows, subject.spec)
         except DataError as error:
             log.warning("the job will not start: %s", error)

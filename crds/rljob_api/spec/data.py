@@ -11,7 +11,8 @@ from rljob_api.errors import suggest
 from rljob_api.spec.base import FieldError, Section
 
 METRIC_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
-COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
+TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
+COLUMNS = (*TEXT_COLUMNS, "tools", "label")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
 # {column} is filled in and {{text}} gives {text}. \boxed{...} shows the model a format, so it must not leak the answer.
@@ -80,7 +81,9 @@ class DataSpec(Section):
         "false continues the text as it is, as TRL does. Conversations always go through the template.",
     )
     chat_template: str | None = Field(
-        None, max_length=65536, description="A Jinja chat template in place of the tokenizer's. The result keeps it."
+        None,
+        max_length=65536,
+        description="A Jinja chat template in place of the tokenizer's, or the path of its file. The result keeps it.",
     )
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, as enable_thinking is.")
     max_tokens: int | None = Field(
@@ -93,6 +96,11 @@ class DataSpec(Section):
         "fail", description="What happens to a row that lacks what the algorithm needs."
     )
     last_batch: Literal["keep", "drop"] = Field("keep", description="What happens to an epoch's last, short batch.")
+
+    @property
+    def chat_template_file(self) -> str | None:
+        """Text without Jinja's tags cannot be a template."""
+        return self.chat_template if self.chat_template and not re.search(r"\{[{%]", self.chat_template) else None
 
     @model_validator(mode="after")
     def _check_template_and_names(self) -> Self:

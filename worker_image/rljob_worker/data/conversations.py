@@ -1,18 +1,26 @@
 """Reads conversations in the spellings in use, and finds where a prompt ends."""
 
+import json
 import re
 from itertools import takewhile
 from typing import Any
 
 from rljob_worker.data.problems import BadRow
-from rljob_worker.data.values import as_text, by_lower_case, common_length, structured
+from rljob_worker.data.tools import call_turn
+from rljob_worker.data.values import as_flag, as_text, by_lower_case, common_length, structured
 from rljob_worker.records import Conversation, Text
 
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "function")},
     **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", "function_call"), "assistant"),
-    "observation": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "bing", "bard", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("observation", "tool_response", "function_response"), "tool"),
+}
+# The keys by which OpenAI and other trainers take the loss off a turn, each with the value that does so.
+LOSS_FLAGS = {
+    **dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "step_loss_mask"), False),
+    "masked": True,
 }
 _SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
 _ASSISTANT_TURN = "\n\nAssistant:"
@@ -24,12 +32,23 @@ def as_text_or_conversation(value: Any, name: str) -> Text:
     if isinstance(value, str) and _SPELLED_OUT.match(value):
         value = structured(value)
     if isinstance(value, dict):
-        value = [value]
+        value = value["messages"] if is_request(value) else [value]
     if not isinstance(value, list):
         return as_text(value, name)
     if not value:
         raise BadRow(f"{name} is an empty list. It needs at least one message.")
     return [_message(message, f"message {number} of {name}") for number, message in enumerate(value, 1)]
+
+
+def is_request(value: Any) -> bool:
+    """Whether it is an object with `messages`, as the `input` of OpenAI's preference files is."""
+    return isinstance(value, dict) and isinstance(value.get("messages"), list)
+
+
+def has_loss(message: dict[str, Any]) -> bool:
+    return message["role"] == "assistant" and all(
+        as_flag(message.get(key)) is not off for key, off in LOSS_FLAGS.items()
+    )
 
 
 def as_turns(text: Text, role: str) -> Conversation:
@@ -65,16 +84,28 @@ def shared_characters(chosen: str, rejected: str) -> int:
 
 
 def _message(value: Any, name: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
+    if not isinstance(value := structured(value), dict):
         raise BadRow(f'{name} must be an object such as {{"role": "user", "content": "Hi"}}.')
     # Parquet gives every message the keys of all others, as nulls.
     fields = {key: item for key, item in by_lower_case(value).items() if item is not None}
     role, content = fields.pop("role", fields.pop("from", None)), fields.pop("content", fields.pop("value", None))
-    if role is None or (content is None and "tool_calls" not in fields):
+    if role is None or (content is None and not fields.keys() & {"tool_calls", "function_call"}):
         raise BadRow(f"{name} has no {'role' if role is None else 'content'}. Give it `role` and `content`.")
     if str(role).strip().lower() not in _ROLES:
         raise BadRow(f"{name} has the unknown role `{str(role)[:40]}`. Use system, user, assistant or tool.")
-    return {"role": _ROLES[role.strip().lower()], "content": _content(content, name), **fields}
+    spelled = role.strip().lower()
+    if spelled in _CALL_ROLES and "tool_calls" not in fields and (call := call_turn(content)):
+        return {"role": "assistant", **call, **fields}
+    if _ROLES[spelled] in ("tool", "function", "ipython") and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False)
+    return {"role": _ROLES[spelled], "content": _content(content, name), **fields}
+
+
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is neither text nor a list of parts."""
+    if isinstance(result, list):
+        return any(isinstance(part, dict) and not part.keys() & {"type", "text"} for part in result)
+    return isinstance(result, dict)
 
 
 def _content(content: Any, name: str) -> str:

@@ -6,40 +6,51 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import Any, TextIO
 
+from rljob_worker.data import row_limit
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.values import MAX_ROW_CHARACTERS
+from rljob_worker.data.row_limit import Lines, RowTooLarge
 
 _DELIMITERS = ",;\t|"
 # With one column, spreadsheets that separate by semicolons do not quote commas, and others do not quote semicolons.
 _NO_DELIMITER = "\x1f"
-_MAX_TITLE_LINES = 20
+_MAX_TITLE_LINES, _MAX_TITLE_CHARACTERS = 20, 1 << 15
 
 
 def read_csv(file: TextIO, name: str, headers: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
-    top = list(islice(lines, _MAX_TITLE_LINES))
-    if not any(line.strip() for line in top):
-        return
-    skipped, delimiter = _find_header(top, headers)
-    spaced = f"{delimiter} " in top[skipped]
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
-    while True:
-        line = skipped + reader.line_num + 1
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise DataError(
-                f'{name}, line {line}: is not valid CSV ({error}). Close each quoted cell, and write a " in it as "".'
-            ) from None
+    for line, cells in _read_cells(Lines(file), name, headers):
         names = [cell.strip("\ufeff\x1a").strip() for cell in cells]
         if not header:
             header = _checked(names, f"{name}, line {line}")
         elif any(names) and (names != header or len(header) == 1):  # files joined with `cat` repeat the header
             yield line, _record(header, cells, f"{name}, line {line}")
+
+
+def _read_cells(lines: Lines, name: str, headers: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(2 * row_limit.MAX_ROW_CHARACTERS)  # so that the row's limit comes first
+    rest, top, line = iter(lines), [], 1
+    try:
+        for text in islice(rest, _MAX_TITLE_LINES):
+            top.append(text)
+            if sum(map(len, top)) > _MAX_TITLE_CHARACTERS:
+                break
+            line += 1
+        if not any(text.strip() for text in top):
+            return
+        skipped, delimiter = _find_header(top, headers)
+        spaced, line = f"{delimiter} " in top[skipped], skipped + 1
+        reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        for cells in reader:
+            if cells:
+                lines.end_of_row(sum(map(len, cells)) + len(cells) - 1)
+                yield line, cells
+            line = skipped + reader.line_num + 1
+    except RowTooLarge:
+        raise row_limit.too_large(f"{name}, line {line}", "Shorten it, or close a quote that was left open.") from None
+    except csv.Error as error:
+        raise DataError(
+            f'{name}, line {line}: is not valid CSV ({error}). Close each quoted cell, and write a " in it as "".'
+        ) from None
 
 
 def _find_header(lines: list[str], headers: Collection[str]) -> tuple[int, str]:

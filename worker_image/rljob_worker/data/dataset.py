@@ -14,6 +14,7 @@ from typing import Any
 
 import filelock
 
+from rljob_worker.data.notes import Notes
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import Progress
 from rljob_worker.records import Example, Row, Tokens
@@ -30,6 +31,7 @@ class Dataset:
         self._folder, self.fingerprint = folder, fingerprint
         self._length = 0
         self.counts: dict[str, int] = {}
+        self.warnings: list[str] = []
         if folder is not None:
             os.utime(folder)
             self._examples, self._offsets = (os.open(folder / name, os.O_RDONLY) for name in ("examples", "offsets"))
@@ -37,6 +39,7 @@ class Dataset:
                 weakref.finalize(self, os.close, descriptor)
             self._length = os.fstat(self._offsets).st_size // _OFFSET.size - 1
             self.counts = json.loads((folder / "counts").read_text())
+            self.warnings = json.loads((folder / "warnings").read_text())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._folder, self.fingerprint)
@@ -56,8 +59,8 @@ class Dataset:
         return Example(Row(**fields | {"id": index}), tuple(tokens))
 
 
-def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, int]) -> None:
-    """`counts` is read after the examples, which may add to it."""
+def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, int], notes: Notes) -> None:
+    """`counts` and `notes` are read after the examples, which may add to them."""
     with (folder / "examples").open("wb") as file, (folder / "offsets").open("wb") as offsets:
         offsets.write(_OFFSET.pack(position := 0))
         for example in examples:
@@ -71,6 +74,7 @@ def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, i
             written.flush()
             os.fsync(written.fileno())
     (folder / "counts").write_text(json.dumps(counts))
+    (folder / "warnings").write_text(json.dumps(notes.warnings()))
 
 
 def cached_folder(key: str, fill: Callable[[Path], None], progress: Progress) -> Path:

@@ -7,7 +7,10 @@ from typing import Any
 from rljob_api.spec.data import DataSpec
 from rljob_worker.data.chat import Chat, Span
 from rljob_worker.data.conversations import as_plain_text, as_turns
-from rljob_worker.data.values import common_length
+from rljob_worker.data.notes import Notes
+from rljob_worker.data.template import job_template
+from rljob_worker.data.tools import tools_of
+from rljob_worker.data.values import by_lower_case, common_length
 from rljob_worker.records import Row, Text, Tokens
 
 # A key of tokenizer_config.json: how the job that produced this model wrote its rows.
@@ -16,8 +19,8 @@ FORMAT_KEY = "rljob_row_format"
 
 def record_format(tokenizer: Any, data: DataSpec, all_verbatim: bool = False) -> None:
     """Keeps the job's settings in the tokenizer, which is saved with the trained model."""
-    if data.chat_template:
-        tokenizer.chat_template = data.chat_template
+    if template := job_template(data):
+        tokenizer.chat_template = template
     tokenizer.init_kwargs[FORMAT_KEY] = {
         "apply_chat_template": data.apply_chat_template and not all_verbatim,
         "chat_template_args": data.chat_template_args,
@@ -26,9 +29,10 @@ def record_format(tokenizer: Any, data: DataSpec, all_verbatim: bool = False) ->
 
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
+        self.notes = Notes()  # of what does not reach the tokens
         settings = tokenizer.init_kwargs.get(FORMAT_KEY, {})
         self._tokenizer = tokenizer
-        self._chat = Chat(tokenizer, settings.get("chat_template_args", {}))
+        self._chat = Chat(tokenizer, settings.get("chat_template_args", {}), self.notes)
         self._wraps_text = bool(tokenizer.chat_template) and settings.get("apply_chat_template", True)
         first = tokenizer("a")["input_ids"][0]
         self._bos = first if first == tokenizer.bos_token_id else None
@@ -37,8 +41,8 @@ class Encoder:
 
     def prompt(self, row: Row) -> Tokens:
         if isinstance(row.prompt, str) and not self._wraps(row):
-            return self._tokenize(row.prompt, [])
-        return self._tokenize(self._chat.prompt(as_turns(row.prompt, "user"), row.columns), [])
+            return self._tokenize_bare(row, row.prompt, [])
+        return self._tokenize(self._chat.prompt(as_turns(row.prompt, "user"), row), [])
 
     def completed(self, row: Row, reply: Text) -> Tokens:
         """The prompt and a reply, with a loss on the reply and its end token."""
@@ -48,9 +52,9 @@ class Encoder:
             text = row.prompt + reply
             end = self._tokenizer.eos_token or ""
             text += "" if reply.rstrip().endswith(end) else end
-            return self._tokenize(text, [(len(row.prompt), len(text))])
+            return self._tokenize_bare(row, text, [(len(row.prompt), len(text))])
         prompt = as_turns(row.prompt, "user") if row.prompt else []
-        return self._tokenize(*self._chat.exchange(prompt, as_turns(reply, "assistant"), row.columns))
+        return self._tokenize(*self._chat.exchange(prompt, as_turns(reply, "assistant"), row))
 
     def shorten(self, sequences: Sequence[Tokens], limit: int) -> tuple[Tokens, ...]:
         """Cuts the start of the prompt, down to half of the limit, and then the end of each reply."""
@@ -70,6 +74,11 @@ class Encoder:
         gap = "" if isinstance(prompt, str) and isinstance(reply, str) else "\n\n"
         ids = self._tokenizer(as_plain_text(prompt) + gap + as_plain_text(reply), verbose=False)["input_ids"]
         return Tokens(ids, [False] + [True] * (len(ids) - 1))
+
+    def _tokenize_bare(self, row: Row, text: str, spans: list[Span]) -> Tokens:
+        if tools_of(by_lower_case(row.columns), row.padded):
+            self.notes.add("its text goes through no chat template, so the model does not see `tools`.")
+        return self._tokenize(text, spans)
 
     def _tokenize(self, text: str, spans: list[Span]) -> Tokens:
         """The text is tokenized whole, as the model saw text before. A token across a span's start has a loss."""

@@ -1,17 +1,16 @@
 """Tells a file's format and encoding from its content, and streams its records."""
 
 import codecs
-import gzip
 import io
-import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TextIO
 
 from rljob_worker.data.csv_file import read_csv
 from rljob_worker.data.json_file import read_json
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.values import plain
+from rljob_worker.data.row_limit import Lines, RowTooLarge, too_large
+from rljob_worker.data.unpacking import unpacked
 
 # Where each record is, in words, and the record.
 Records = Iterator[tuple[str, dict[str, Any]]]
@@ -25,6 +24,10 @@ _ENCODINGS = {
 _NOT_DATA = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    **dict.fromkeys(
+        (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", *(b"BZh%d1AY&SY" % level for level in range(1, 10))),
+        "compressed with zstd, xz or bzip2. Unpack it, or use gzip",
+    ),
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
     b"<!DOCTYPE": "a web page. Use the address of the raw file",
     b"<!doctype": "a web page. Use the address of the raw file",
@@ -33,18 +36,17 @@ _NOT_DATA = {
 
 def read_file(path: Path, name: str, headers: Collection[str]) -> Records:
     """`name` is for messages. A table's header is the first line with one of `headers`."""
-    with path.open("rb") as raw:
-        file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+    with unpacked(path, name) as file:
         try:
             start = file.read(4096)
             file.seek(0)
             if start.startswith(b"PAR1"):
-                yield from _read_parquet(file, name)
+                from rljob_worker.data.parquet_file import read_parquet
+
+                yield from read_parquet(path, name)
             else:
                 for line, record in _read_text(file, start, name, headers):
                     yield f"{name}, line {line}", record
-        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise DataError(f"{name}: is a damaged gzip file ({error}). Fetch or write it again.") from None
         except UnicodeError as error:
             raise DataError(f"{name}: cannot be decoded ({error}). Save it as UTF-8.") from None
 
@@ -64,21 +66,19 @@ def _read_text(file: Any, start: bytes, name: str, headers: Collection[str]) -> 
     # Bytes that are not UTF-8 pass as surrogates, and are reported with the row that holds them.
     text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     if suffix == ".txt":
-        return ((number, {"text": line.rstrip("\n")}) for number, line in enumerate(text, 1) if line.strip())
+        return _read_lines(text, name)
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and head.lstrip()[:1] in "{["):
         return read_json(text, name)
     return read_csv(text, name, headers)
 
 
-def _read_parquet(file: Any, name: str) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
+def _read_lines(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    lines, number = Lines(file), 1
     try:
-        # Buffered, because a row group may be the whole file.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(batch_size=256, use_threads=False)
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield f"{name}, row {number}", plain(record)
-    except (pyarrow.ArrowException, OSError) as error:
-        raise DataError(f"{name}: is a damaged Parquet file ({error}). Fetch or write it again.") from None
+        for line in lines:
+            if not line.isspace():
+                lines.end_of_row(len(line) - 1)
+                yield number, {"text": line.rstrip("\n")}
+            number += 1
+    except RowTooLarge:
+        raise too_large(f"{name}, line {number}") from None

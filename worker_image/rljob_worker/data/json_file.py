@@ -2,17 +2,23 @@
 
 import json
 import re
+from array import array
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any, TextIO
 
+from rljob_worker.data import row_limit
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.values import MAX_ROW_CHARACTERS, TypedNumber
+from rljob_worker.data.values import TypedNumber
 
 _DECODER = json.JSONDecoder(parse_float=TypedNumber, parse_constant=lambda _: None)
 # Files joined with `cat` have byte-order marks in the middle.
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _WRAPPERS = ("data", "rows", "records", "examples", "train")
 _CHUNK = 1 << 16
+_LONG_ROW = 1 << 20
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_ALL_BUT_BRACES = bytes(set(range(256)) - set(b"{}"))
 
 
 def read_json(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -71,6 +77,7 @@ class _Scanner:
                 may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
                 if not may_go_on or not self._read_more():
                     raise self._invalid(error) from None
+                self._read_to_end_of_long_row()
             except (ValueError, RecursionError):
                 raise DataError(
                     f"{self._name}, line {self.line}: is nested too deeply, or has a number of thousands of digits."
@@ -79,14 +86,20 @@ class _Scanner:
                 self.advance(end)
                 return record
 
+    def _read_to_end_of_long_row(self) -> None:
+        """By counting braces, since the objects of a row that proves too large would take 30 times its size."""
+        while len(self.text) > _LONG_ROW:
+            outside_strings = _STRING.sub("", self.text).encode(errors="replace")
+            steps = array("b", outside_strings.translate(bytes.maketrans(b"{}", b"\x01\xff"), _ALL_BUT_BRACES))
+            if 0 in accumulate(steps) or not self._read_more():
+                return
+
     def _read_more(self) -> bool:
         held = len(self.text) - self.position
-        if held > MAX_ROW_CHARACTERS:
-            raise DataError(
-                f"{self._name}, line {self.line}: a row is larger than {MAX_ROW_CHARACTERS >> 20} MiB. "
-                "Write one object for each row, as JSON Lines or in a plain array."
-            )
-        more = self._file.read(max(_CHUNK, held))
+        if held >= row_limit.MAX_ROW_CHARACTERS:
+            fix = "Write one object for each row, as JSON Lines or in a plain array."
+            raise row_limit.too_large(f"{self._name}, line {self.line}", fix)
+        more = self._file.read(min(max(_CHUNK, held), row_limit.MAX_ROW_CHARACTERS - held))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)

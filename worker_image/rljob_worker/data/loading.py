@@ -4,9 +4,10 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,13 @@ class Data:
         return (self.train or next(iter(self.eval.values())))[0].row
 
 
-def load_data(spec: RLJobSpec, tokenizer: Any, context_length: int | None, progress: Progress = no_progress) -> Data:
+def load_data(
+    spec: RLJobSpec,
+    tokenizer: Any,
+    context_length: int | None,
+    progress: Progress = no_progress,
+    warn: Callable[[str], None] = log.warning,
+) -> Data:
     """Also records the job's row format in the tokenizer, for a later job that uses the result as a reward."""
     train_sources, eval_sources = sources_of(spec.data, "train"), sources_of(spec.data, "eval")
     if not spec.algorithm.trains:
@@ -58,6 +65,9 @@ def load_data(spec: RLJobSpec, tokenizer: Any, context_length: int | None, progr
         counts["last_batch_dropped"] = left_out_of_epoch(len(train), spec)
     for dataset in held_out.values():
         counts.update({f"eval_{name}": count for name, count in dataset.counts.items()})
+    noted = [rows.notes.warnings() for rows in (train_rows, *eval_rows)]
+    for warning in dict.fromkeys(chain(*noted, tokenizing.warnings)):
+        warn(warning)
     return Data(train, held_out, dict(counts))
 
 
@@ -77,7 +87,10 @@ class _Tokenizing:
     def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: Progress) -> None:
         self._limit, self._progress = limit, progress
         self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
-        self._encoder = Encoder(tokenizer)
+        self._tokenizer = tokenizer
+        self.warnings: list[str] = []
+        # A template in a file can change while the manifest stays the same.
+        self._template = [tokenizer.chat_template] if spec.data.chat_template_file else []
         self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows]
         self._versions = [
             _describe(tokenizer),
@@ -91,12 +104,13 @@ class _Tokenizing:
     def dataset(self, rows: Rows, field: str) -> Dataset:
         def fill(folder: Path) -> None:
             counts = dict.fromkeys(("rows", "bad", "dropped", "truncated"), 0)
-            write_dataset(folder, self._examples(rows, counts), counts)
+            encoder = Encoder(self._tokenizer)
+            write_dataset(folder, self._examples(rows, encoder, counts), counts, encoder.notes)
 
         key = _digest(rows.checksum, rows.counts, self._settings, self._versions)
         folder = cached_folder(key, fill, self._progress)
         # Rows are numbered after some are dropped, so the same rows under another limit may be other data.
-        dataset = Dataset(folder, _digest(rows.fingerprint, Dataset(folder).counts))
+        dataset = Dataset(folder, _digest(rows.fingerprint, Dataset(folder).counts, *self._template))
         if not dataset:
             raise DataError(
                 f"{field}: no row is left: {dataset.counts['dropped']} are longer than {self._limit_in_words}, and "
@@ -104,15 +118,17 @@ class _Tokenizing:
             )
         for name in ("dropped", "truncated"):
             if dataset.counts[name]:
-                log.warning("%s: %s %d rows over %s.", field, name, dataset.counts[name], self._limit_in_words)
+                self.warnings.append(f"{field}: {name} {dataset.counts[name]} rows over {self._limit_in_words}.")
+        self.warnings += dataset.warnings
         return dataset
 
-    def _examples(self, rows: Rows, counts: dict[str, int]) -> Iterator[Example]:
+    def _examples(self, rows: Rows, encoder: Encoder, counts: dict[str, int]) -> Iterator[Example]:
         for row in rows:
             if row.id % 1000 == 0:
                 self._progress(f"tokenizing {row.where}")
+            encoder.notes.at(row.where)
             try:
-                sequences = self._encode(row)
+                sequences = self._encode(row, encoder)
             except BadRow as problem:
                 rows.reject(row.where, problem)
                 continue
@@ -126,18 +142,18 @@ class _Tokenizing:
                 counts["dropped" if self._overlong == "drop" else "truncated"] += 1
                 if self._overlong == "drop":
                     continue
-                sequences = self._encoder.shorten(sequences, self._limit)
+                sequences = encoder.shorten(sequences, self._limit)
             counts["rows"] += 1
             yield Example(row, sequences)
         counts["bad"] = rows.counts["bad"]
 
-    def _encode(self, row: Row) -> tuple[Tokens, ...]:
+    def _encode(self, row: Row, encoder: Encoder) -> tuple[Tokens, ...]:
         if self._kind == "prompt":
-            if not (prompt := self._encoder.prompt(row)).ids:
+            if not (prompt := encoder.prompt(row)).ids:
                 raise BadRow("its prompt has no tokens. Fill it in, or remove the row.")
             return (prompt,)
         replies = (row.completion,) if self._kind == "completion" else (row.chosen, row.rejected)
-        sequences = tuple(self._encoder.completed(row, reply or "") for reply in replies)
+        sequences = tuple(encoder.completed(row, reply or "") for reply in replies)
         if not all(any(sequence.loss_mask) for sequence in sequences):
             raise BadRow("has no token to learn from. Fill it in, or remove the row.")
         return sequences

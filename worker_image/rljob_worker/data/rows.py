@@ -3,15 +3,20 @@
 import hashlib
 import json
 import logging
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.data.notes import Notes
+from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.shapes import Shapes, as_understood
 from rljob_worker.data.sources import Source
+from rljob_worker.data.tools import AS_TEXT
+from rljob_worker.data.values import as_flag, by_lower_case
 from rljob_worker.records import Row
 
 log = logging.getLogger(__name__)
@@ -19,6 +24,7 @@ log = logging.getLogger(__name__)
 Progress = Callable[[str], None]
 _MAX_WARNINGS = 5
 _MAX_COLUMNS = 1000
+_FILE_NAME = re.compile(r"\S+\.(txt|md|jinja2?|j2|prompt)")
 
 
 def no_progress(activity: str) -> None:
@@ -31,6 +37,9 @@ class Rows:
     def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: Progress = no_progress) -> None:
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
+        self.notes, self._kind = Notes(), spec.algorithm.row_kind
+        if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
+            self.notes.add("spec.data.systemPrompt: looks like a file's name, but is the prompt itself. Write it out.")
         self._drop_bad_rows = spec.data.bad_rows == "drop"
         self._columns: dict[str, None] = {}
         self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
@@ -73,17 +82,42 @@ class Rows:
             if index % 1000 == 0:
                 progress(f"reading {where}")
             try:
-                self._add(shapes.understand(record, self.counts["rows"], source.name, where))
+                row = shapes.understand(record, self.counts["rows"], source.name, where)
+                self.notes.at(where)
+                if self._is_wanted(row, labelled="label" in source.spec.columns):
+                    self._add(row)
             except BadRow as problem:
                 self.reject(where, problem)
         if self.counts["rows"] == before:
             raise DataError(f"{source.field}.path: {source.name} has no usable rows. Add some, or remove the source.")
 
+    def _is_wanted(self, row: Row, labelled: bool) -> bool:
+        """A false label marks a bad example in KTO's files, but may be the right answer in a classifier's."""
+        if labelled:
+            if (wanted := as_flag(row.columns["label"])) is None:
+                raise BadRow("its label is neither true nor false. Mend it, or remove `label` from columns.")
+            if not wanted:
+                self.notes.add("left out, since the label is false.")
+            return wanted
+        columns = by_lower_case(row.columns) if self._kind != "prompt" else {}
+        for name in ("label", "kto_tag"):
+            if str(columns.get(name)).strip().lower() == "false":
+                fix = f"If that marks a bad example, leave those out with `columns: {{label: {name}}}`."
+                self.notes.add(f"trained on although `{name}` is false. {fix}")
+        return True
+
+    def _note_unused_columns(self, row: Row) -> None:
+        replies = {"prompt": [], "completion": [row.completion], "pair": [row.chosen, row.rejected]}[self._kind]
+        if names := list(unused_columns(row, replies)):
+            fix = "Text that the model should see goes into data.promptTemplate, as {column}."
+            self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
+
     def _add(self, row: Row) -> None:
         line = _encoded(vars(row))
         self._file.write(line)
         self._content.update(line)
-        self._meaning.update(_encoded(as_understood(row)))
+        self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
+        self._note_unused_columns(row)
         if len(self._columns) < _MAX_COLUMNS:
             self._columns.update(dict.fromkeys(row.columns))
         self.counts["rows"] += 1
@@ -102,6 +136,18 @@ def check_answers(rows: Rows, spec: RLJobSpec) -> None:
             f"{rows.first_without_answer}: has no ground truth for the math reward ({missing} of {rows.counts['rows']} "
             "rows have none). Put it in an `answer` column, or name its column with `columns: {answer: NAME}`."
         )
+
+
+def _as_written(part: Any) -> Any:
+    """A call counts as its text, so that the fingerprints in checkpoints do not depend on how calls are read."""
+    if not isinstance(part, list):
+        return part
+    return [
+        {key: value for key, value in turn.items() if key not in ("tool_calls", AS_TEXT)} | {"content": turn[AS_TEXT]}
+        if isinstance(turn, dict) and AS_TEXT in turn
+        else turn
+        for turn in part
+    ]
 
 
 def _encoded(value: Any) -> bytes:

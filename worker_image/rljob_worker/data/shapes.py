@@ -6,18 +6,20 @@ from typing import Any
 
 from rljob_api.errors import suggest
 from rljob_api.spec.algorithm import RowKind
-from rljob_api.spec.data import COLUMNS, TEMPLATE_PART, DataSpec
+from rljob_api.spec.data import TEMPLATE_PART, TEXT_COLUMNS, DataSpec
 from rljob_worker.data import conversations
 from rljob_worker.data.conversations import as_text_or_conversation, as_turns
 from rljob_worker.data.problems import BadRow
-from rljob_worker.data.values import as_text, by_lower_case, look_up, structured
+from rljob_worker.data.values import ArrowRecord, as_text, by_lower_case, look_up, structured
 from rljob_worker.records import Row, Text
 
 # The names that each of our columns goes by, in order of preference.
 _NAMES = {
-    **{column: (column,) for column in COLUMNS},
+    **{column: (column,) for column in TEXT_COLUMNS},
     "prompt": ("prompt", "question", "problem", "instruction", "query", "input"),
     "completion": ("completion", "response", "output"),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
     "answer": ("answer", "final_answer", "ground_truth", "solution"),
@@ -99,7 +101,8 @@ class Shapes:
             _like(prompt, text) for text in (parts.completion, parts.chosen, parts.rejected)
         )
         columns = record | cells.mapped
-        return Row(number, source, prompt, completion, chosen, rejected, cells.answer(), columns, verbatim, where)
+        answer, padded = cells.answer(), isinstance(record, ArrowRecord)
+        return Row(number, source, prompt, completion, chosen, rejected, answer, columns, verbatim, where, padded)
 
     def _split_conversation(self, parts: _Parts, cells: _Cells) -> None:
         """A whole conversation beats a plain `prompt` column, which datasets keep beside it as a summary."""
@@ -161,6 +164,8 @@ class Shapes:
                 raise cells.lacks(needed)
             if isinstance(text, list) and not conversations.assistant_turns(text):
                 raise BadRow(f"`{needed}` has no assistant's turn, so there is nothing to learn from.")
+            if isinstance(text, list) and not any(map(conversations.has_loss, text)):
+                raise BadRow("all of its assistant's turns have the weight 0. Remove it, or set data.badRows: drop.")
         prompt = parts.prompt or ""
         if not conversations.as_plain_text(prompt).strip():
             whole_text = parts.verbatim and conversations.as_plain_text(parts.completion or "").strip()
@@ -217,7 +222,7 @@ def as_understood(row: Row) -> dict[str, Any]:
     shown = {name: value for name, value in parts.items() if value is not None}
     columns = {name: value for name, value in sorted(by_lower_case(row.columns).items()) if value not in (None, "")}
     text = "\n".join(conversations.as_plain_text(part) for part in (row.prompt, row.completion) if part)
-    used = {*COLUMNS, *_NAMES["messages"], next((name for name in _NAMES["answer"] if name in columns), "answer")}
+    used = {*TEXT_COLUMNS, *_NAMES["messages"], next((name for name in _NAMES["answer"] if name in columns), "answer")}
     used |= {name for name in columns.keys() & KNOWN_COLUMNS - set(_NAMES["answer"]) if str(columns[name]) in text}
     others = {name: value for name, value in columns.items() if name not in used}
     return shown | ({"columns": others} if others else {})

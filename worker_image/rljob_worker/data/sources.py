@@ -19,12 +19,13 @@ from rljob_api.spec.data import SUFFIXES, DataSource, DataSpec
 from rljob_worker.data.files import Records, read_file
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.shapes import KNOWN_COLUMNS
-from rljob_worker.data.values import plain
+from rljob_worker.data.values import ArrowRecord, plain
 
 Role = Literal["train", "eval"]
 
 # In order of preference, when a source names no split.
 _SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
+_ROWS_AT_ONCE = 10_000
 _DATASETS_FOLDER_MARKS = ("dataset_dict.json", "state.json")
 
 
@@ -127,6 +128,8 @@ class Source:
     def _from_datasets(self, path: str, saved: bool) -> Records:
         import datasets
 
+        from rljob_worker.data.parquet_file import check_size
+
         spec = self.spec
         try:
             if saved:
@@ -146,8 +149,11 @@ class Source:
             if split is None:
                 raise DataError(f"{self.field}.split: {path} has no `{wanted[0]}`. {suggest(wanted[0], found)}")
             found = found[split]
-        for number, record in enumerate(found, 1):
-            yield f"{path}, row {number}", plain(record)
+        for start in range(0, len(found), _ROWS_AT_ONCE):
+            some = found.select(range(start, min(start + _ROWS_AT_ONCE, len(found))))
+            check_size(some.with_format("arrow")[:], path, start)
+            for number, record in enumerate(some, start + 1):
+                yield f"{path}, row {number}", ArrowRecord(plain(record))
 
 
 class _LocalFiles:

@@ -8,12 +8,15 @@ from typing import Any, Self
 
 from rljob_worker.data.problems import BadRow
 
-MAX_ROW_CHARACTERS = 32 << 20
+
+class ArrowRecord(dict[str, Any]):
+    """Arrow gives each object of a column the keys of all the others, as nulls, so its nulls say nothing."""
 
 
 class TypedNumber(float):
     """A number that remembers its spelling, so that a ground truth of 1.50 does not become 1.5."""
 
+    __slots__ = ("text",)
     text: str
 
     def __new__(cls, text: str) -> Self:
@@ -44,6 +47,19 @@ def structured(cell: Any) -> Any:
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue
     return cell
+
+
+def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: without_nulls(item, keep) for key, item in value.items() if item is not None or key in keep}
+    return [without_nulls(item, keep) for item in value] if isinstance(value, list) else value
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false, also as a table spells them. None for anything else."""
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
+        str(value).strip().lower()
+    )
 
 
 def as_text(value: Any, name: str) -> str:
