@@ -142,7 +142,7 @@ class Kube:
             ) as response:
                 if response.status >= 300:
                     raise _refusal(response.status, path, response.read())
-                yield from response.stream()
+                yield from response.stream(decode_content=True)
         except urllib3.exceptions.HTTPError as error:
             cause = error.__cause__ or error
             raise ApiError(503, f"The Kubernetes API server at {host} cannot be reached: {cause}") from None
