@@ -52,7 +52,8 @@ _TRAINING = """
     # eval: [{path: held_out.jsonl}] # scored before and after training
   steps: 10 # or epochs
   batchSize: 4 # data rows in each step, over all devices
-  checkpoint: {everySteps: 5, keep: 2} # a restart goes on from the newest"""
+  checkpoint: {everySteps: 5, keep: 2} # a restart goes on from the newest
+  forgiveFailuresAfterCheckpoint: true # so backoffLimit (3) ends only a job that keeps failing at the same place"""
 _SERVERS = "\n  # With vllm.d4m1p1+d4m1p1, four vLLM servers generate while four more devices train."
 _SAMPLING = """
   rewards: # their weighted sum is the reward

@@ -70,6 +70,7 @@ class Failure(_Part):
     time: Time = Field(description="When it was noticed.")
     step: int = Field(description="The job's step at that time.")
     attempt: int = Field(description="The attempt that it ended.")
+    checkpoint_step: int | None = Field(None, description="The trainer's furthest checkpoint up to that time.")
 
 
 class ServerSlot(_Part):
@@ -88,6 +89,8 @@ class Pinned(_Part):
     generation_image: str | None = Field(None, description="The generation servers' image, likewise.")
     scheduler: str = Field("none", description="What admits the pods.")
     job_outputs: dict[str, str] = Field({}, description="The output folder of each job that fromJob names.")
+    files: list[str] = Field([], description="The SHA-256 of each of `files`, to make a deleted copy again.")
+    key_id: str | None = Field(None, description="Which of the operator's keys the job's tokens are derived from.")
 
 
 class JobStatus(_Part):
@@ -105,7 +108,7 @@ class JobStatus(_Part):
     attempt_start_time: Time | None = Field(None, description="When that start was made. Unset between attempts.")
     retry_time: Time | None = Field(None, description="When the next attempt may start.")
     restarts: int = Field(0, description="How often the trainer was restarted, after failures and preemptions.")
-    failures: int = Field(0, description="The trainer's failures, which count against backoffLimit.")
+    failures: int = Field(0, description="The trainer's failures that count against backoffLimit.")
     last_failure: Failure | None = Field(None, description="The trainer's last failure. Its pods are kept.")
     replicas: int = Field(0, description="Generation servers that exist or are being made.")
     ready_replicas: int = Field(0, description="Generation servers that answer.")

@@ -11,8 +11,7 @@ from rljob_operator.cache import Cache
 from rljob_operator.config import Config
 from rljob_operator.job import Blocked, Job
 from rljob_operator.objects.pods import worker_pod
-from rljob_operator.objects.queues import GANG_KINDS, pod_group
-from rljob_operator.objects.shared import services
+from rljob_operator.objects.queues import GANG_KINDS, POD_GROUP_SCHEDULERS, pod_group
 from rljob_operator.pod import Pod
 from rljob_operator.requests import create, together
 
@@ -79,16 +78,12 @@ class Actor:
 
     async def start(self, job: Job, pinned: Pinned, workers: list[WorkerId]) -> None:
         """All are made together and wait for each other inside. Raises Blocked."""
-        if workers and workers[0].role == "trainer" and pinned.scheduler in GANG_KINDS:
+        if workers and workers[0].role == "trainer" and pinned.scheduler in POD_GROUP_SCHEDULERS:
             trainer = worker_pod(job, pinned, workers[0], self._config)
-            if group := pod_group(job, pinned.scheduler, workers[0].attempt, trainer, self._config.scheduling):
-                await create(self._api, group)
+            group = pod_group(job, pinned.scheduler, workers[0].attempt, trainer, self._config.scheduling)
+            await create(self._api, group)
         for start in range(0, len(workers), _BATCH):
             await together(self._start(job, pinned, worker) for worker in workers[start : start + _BATCH])
-
-    async def publish(self, job: Job) -> None:
-        """Gives the job's pods their names in DNS. Raises Blocked."""
-        await together(create(self._api, service) for service in services(job))
 
     async def release(self, namespace: str, scheduler: str, gang: str) -> None:
         await self._api.delete(GANG_KINDS[scheduler], namespace, gang)

@@ -21,6 +21,7 @@ _TIMEOUT_SECONDS = 30
 # More only add TLS handshakes, which are what a busy API server can least afford.
 _CONNECTIONS = 24
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_OWN_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 class Kind(NamedTuple):
@@ -94,13 +95,16 @@ class Api:
         answer: Object = json.loads(content)
         return answer
 
-    async def get(self, kind: Kind, namespace: str, name: str) -> Object | None:
+    async def get(self, kind: Kind, namespace: str, name: str, accept: str = "application/json") -> Object | None:
         try:
-            return await self.request("GET", kind.path(namespace, name))
+            return await self.request("GET", kind.path(namespace, name), accept=accept)
         except ApiError as error:
             if error.code != 404:
                 raise
         return None
+
+    async def exists(self, kind: Kind, namespace: str, name: str) -> bool:
+        return await self.get(kind, namespace, name, accept=_OWN_METADATA_ONLY) is not None
 
     async def each(
         self, kind: Kind, namespace: str | None, *, metadata_only: bool = False, **selectors: str

@@ -16,6 +16,7 @@ from rljob_operator.job import Job
 from rljob_operator.names import Key
 from rljob_operator.poller import Poller
 from rljob_operator.reconcile import Reconciler
+from rljob_operator.tokens import load_key
 from rljob_operator.work_queue import WorkQueue
 from rljob_operator.workers import WorkerClient
 
@@ -23,11 +24,14 @@ log = logging.getLogger(__name__)
 
 _WORKERS = 16
 _MAX_RETRY_SECONDS = 30
+# What each job owns is checked this often, or less often when there are more jobs than this rate allows.
+_PATROL_SECONDS, _CHECKS_PER_SECOND = 10, 5
 
 
 class Controller:
     def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, client: WorkerClient) -> None:
         self._api, self._cache, self._client = api, cache, client
+        self._config, self._key = config, key
         self._reconciler = Reconciler(api, cache, config, key)
         self._queue: WorkQueue | None = None
         self._delays: dict[Key, float] = {}
@@ -56,10 +60,27 @@ class Controller:
                 poller = Poller(self._cache, self._client, keeper, tasks, self._deliver)
                 for key in self._cache.jobs.keys() | self._cache.pods.keys():
                     queue.add(key)
+                tasks.create_task(self._patrol())
                 for _ in range(_WORKERS):
                     tasks.create_task(queue.work(partial(self._handle, poller)))
         finally:
             self._queue = None
+
+    async def _patrol(self) -> None:
+        """No event tells of a deleted Service or Secret, so each unfinished job is checked in its turn."""
+        while True:
+            began = time.monotonic()
+            try:
+                await load_key(self._api, self._config.namespace, self._config.name, self._key)
+            except ApiError as error:
+                log.warning("Cannot check the operator's own Secret: %s", error)
+            for key in list(self._reconciler.memories):
+                job, memory = self._cache.jobs.get(key), self._reconciler.memories.get(key)
+                if job and memory and job.status.pinned and not job.status.finished:
+                    memory.intact = False
+                    self.enqueue(key)
+                    await asyncio.sleep(1 / _CHECKS_PER_SECOND)
+            await asyncio.sleep(began + min(_PATROL_SECONDS, self._config.audit_seconds) - time.monotonic())
 
     async def _handle(self, poller: Poller, key: Key) -> float | None:
         """Whatever goes wrong with one job is tried again later, and touches no other."""

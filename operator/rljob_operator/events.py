@@ -1,6 +1,7 @@
 """Tells of a change in a job's status: as an event, in the log and in the metrics."""
 
 import logging
+import time
 from collections.abc import Iterator
 
 from rljob_api.lifecycle import Cause
@@ -17,27 +18,31 @@ _UNREMARKABLE = ("Scheduling", "ContainerCreating", "Stopping", "Starting", "Rea
 _NORMAL = ("Loading", "Training", "Completed", "Suspending", "Suspended", "Queued", "WaitingForJob", "ScaledToZero")
 
 
-async def announce(api: Api, job: Job, new: JobStatus, now: float) -> None:
+async def announce(api: Api, job: Job, new: JobStatus) -> None:
     _count_restarts(job, new)
     for cause in dict.fromkeys(_news(job.status, new)):
-        level = logging.INFO if cause.reason in _NORMAL else logging.WARNING
-        log.log(level, "%s: %s: %s", job.key, *cause, extra={"rljob": str(job.key), "reason": cause.reason})
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"namespace": job.names.namespace, "generateName": f"{job.names.name}-"},
-            "involvedObject": {**job.names.reference, "namespace": job.names.namespace},
-            "type": "Normal" if cause.reason in _NORMAL else "Warning",
-            "reason": cause.reason,
-            "message": cause.message[:_MAX_MESSAGE_LENGTH],
-            "source": {"component": "rljob-operator"},
-            "count": 1,
-            **dict.fromkeys(("firstTimestamp", "lastTimestamp"), format_time(now)),
-        }
-        try:
-            await api.create(event)
-        except ApiError as error:
-            log.warning("%s: the event was not recorded: %s", job.key, error)
+        await record(api, job, cause)
+
+
+async def record(api: Api, job: Job, cause: Cause) -> None:
+    level = logging.INFO if cause.reason in _NORMAL else logging.WARNING
+    log.log(level, "%s: %s: %s", job.key, *cause, extra={"rljob": str(job.key), "reason": cause.reason})
+    event = {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": job.names.namespace, "generateName": f"{job.names.name}-"},
+        "involvedObject": {**job.names.reference, "namespace": job.names.namespace},
+        "type": "Normal" if cause.reason in _NORMAL else "Warning",
+        "reason": cause.reason,
+        "message": cause.message[:_MAX_MESSAGE_LENGTH],
+        "source": {"component": "rljob-operator"},
+        "count": 1,
+        **dict.fromkeys(("firstTimestamp", "lastTimestamp"), format_time(time.time())),
+    }
+    try:
+        await api.create(event)
+    except ApiError as error:
+        log.warning("%s: the event was not recorded: %s", job.key, error)
 
 
 async def latest_warning(api: Api, namespace: str, pod_uid: str) -> Cause | None:

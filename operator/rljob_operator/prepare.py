@@ -1,6 +1,4 @@
-"""What must hold and exist before an attempt starts. Each step can be done again, so a crash here is harmless."""
-
-import contextlib
+"""What must hold and exist before a job's first start. Each step can be done again, so a crash here is harmless."""
 
 from rljob_api.lifecycle import WorkerId
 from rljob_api.status import JobStatus, Phase, Pinned
@@ -11,10 +9,10 @@ from rljob_operator.job import Blocked, Job
 from rljob_operator.names import Key
 from rljob_operator.objects.pods import choose_image, worker_pod
 from rljob_operator.objects.queues import choose_scheduler
-from rljob_operator.objects.shared import pinned_files, shared_objects
+from rljob_operator.objects.shared import files_digest, network_policies, pinned_files, secret
 from rljob_operator.objects.storage import claim_of, inputs_of, new_claim, output_uri
 from rljob_operator.requests import create, together
-from rljob_operator.tokens import read_token
+from rljob_operator.tokens import key_id
 
 
 class Preparer:
@@ -23,18 +21,19 @@ class Preparer:
 
     async def prepare(self, job: Job) -> Pinned:
         """Raises Blocked. Nothing is made until all checks have passed."""
-        objects = shared_objects(job, self._config, read_token(self._key, job.uid))
-        if job.status.pinned:
-            # This only puts back what someone has deleted. A full quota refuses even what is there already.
-            with contextlib.suppress(Blocked):
-                await together(create(self._api, body) for body in objects)
-            return job.status.pinned
         claim = new_claim(job, self._config.worker.storage)
         await self._check_own_claim(job, claim)
         pinned = await self._pin(job)
-        objects += [*await self._copy_files(job), *filter(None, [claim])]
+        copies = await self._copy_files(job)
+        objects = [secret(job, self._key), *network_policies(job, self._config), *filter(None, [claim])]
         await together(create(self._api, body) for body in objects)
+        pinned.files = [await self._store_copy(copy) for copy in copies]
         return pinned
+
+    async def _store_copy(self, copy: Object) -> str:
+        """The digest of what is stored. An earlier try may have copied what the source held then."""
+        where = copy["metadata"]["namespace"], copy["metadata"]["name"]
+        return files_digest(await create(self._api, copy) or await self._api.get(CONFIG_MAPS, *where) or copy)
 
     async def _pin(self, job: Job) -> Pinned:
         has_servers = job.plan.generation is not None and job.plan.generation.decoupled
@@ -42,6 +41,7 @@ class Preparer:
             trainer_image=choose_image(job, "trainer", self._config),
             generation_image=choose_image(job, "generation", self._config) if has_servers else None,
             scheduler=choose_scheduler(job, self._config.scheduling),
+            key_id=key_id(self._key),
         )
         # A bad template or profile shows now, not after the jobs that this one waits for have run.
         worker_pod(job, pinned, WorkerId("trainer", 0, 0), self._config)

@@ -10,18 +10,19 @@ from dataclasses import dataclass, field, replace
 
 from rljob_api.lifecycle import Cause, Decision, Obstacle, Worker, WorkerId, decide, refuse
 from rljob_api.protocol import Report
-from rljob_api.status import JobStatus, Phase
+from rljob_api.status import JobStatus, Phase, Pinned
 from rljob_operator.actions import Actor, Changes
 from rljob_operator.api import JOBS, PODS, Api
 from rljob_operator.cache import Cache
 from rljob_operator.config import Config
-from rljob_operator.events import announce, latest_warning
+from rljob_operator.events import announce, latest_warning, record
 from rljob_operator.images import pin_digests
 from rljob_operator.job import Blocked, Job
 from rljob_operator.names import JOB_LABEL, ROLE_LABEL, UID_LABEL, Key
 from rljob_operator.objects.storage import output_uri
 from rljob_operator.pod import CREATING, Pod
 from rljob_operator.prepare import Preparer
+from rljob_operator.restore import Restorer
 
 _MAX_RETRY_SECONDS = 30
 _EXPLAIN_SECONDS = 20
@@ -36,7 +37,8 @@ class Memory:
     retry_at: float = 0.0  # of what the obstacle stopped
     delay: float = 0.0
     released: set[int] = field(default_factory=set)
-    published: int | None = None  # the attempt for which its Services were made
+    intact: bool = False  # all that it owns was in place at the last check
+    published: bool = False  # its Services have been made
     reports: dict[WorkerId, Report] = field(default_factory=dict)
     explanation: Cause | None = None  # of why a container is not being created
     explained_at: float = 0.0
@@ -58,6 +60,8 @@ class Look:
     memory: Memory
     decision: Decision
     changes: Changes
+    live: list[Pod]  # those that run, or are about to
+    restores: bool  # what the job owns is due for a check
     waits: bool  # for the time to try again what an obstacle stopped
 
     @property
@@ -66,18 +70,12 @@ class Look:
         counted = ("attempt", "attempt_start_time", "finished", "servers")
         return bool(self.changes) or self.decision.expired or any(getattr(old, f) != getattr(new, f) for f in counted)
 
-    @property
-    def needs_services(self) -> bool:
-        status = self.decision.status
-        if status.finished or self.memory.published == status.attempt or isinstance(self.job.definition.parsed, Cause):
-            return False
-        return any(pod.worker.placed_at is not None and pod.worker.id in self.decision.workers for pod in self.pods)
-
 
 class Reconciler:
     def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, clock: Callable[[], float] = time.time):
         self._api, self._cache, self._config, self._clock = api, cache, config, clock
         self._preparer, self._actor = Preparer(api, cache, config, key), Actor(api, cache, config)
+        self._restorer = Restorer(api, config, key)
         self.memories: dict[Key, Memory] = {}
 
     async def reconcile(self, key: Key) -> float | None:
@@ -96,7 +94,7 @@ class Reconciler:
         try:
             wake_at = await self._act(look)
         finally:
-            await announce(self._api, job, decision.status, self._clock())
+            await announce(self._api, job, decision.status)
         return min(filter(None, (decision.wake_at, wake_at)), default=None)
 
     async def refresh(self, key: Key) -> None:
@@ -123,8 +121,14 @@ class Reconciler:
         # What was refused is not asked for again at every look.
         status = decision.status
         unprepared = status.phase is Phase.PENDING and status.attempt_start_time is None
-        waits = bool(changes.start or unprepared) and now < memory.retry_at
-        return Look(job, pods, memory, decision, replace(changes, start=[]) if waits else changes, waits)
+        live = [pod for pod in pods if pod.worker.id in decision.workers and pod.worker.ended_at is None]
+        unpublished = not memory.published and any(pod.worker.placed_at is not None for pod in live)
+        # At the first start all has only just been made.
+        owns = job.status.pinned is not None and not status.finished and not isinstance(job.definition.parsed, Cause)
+        restores = owns and (bool(changes.start) or unpublished or not memory.intact)
+        waits = bool(changes.start or unprepared or restores) and now < memory.retry_at
+        changes = replace(changes, start=[]) if waits else changes
+        return Look(job, pods, memory, decision, changes, live, restores and not waits, waits)
 
     async def _decide(self, job: Job, pods: list[Pod], memory: Memory) -> Decision:
         status = job.status.model_copy(update={"observed_generation": job.definition.generation})
@@ -142,13 +146,14 @@ class Reconciler:
         if status.attempt_start_time is not None:
             return decide_with(memory.obstacle)
         decision = decide_with(None)
-        if decision.status.attempt_start_time is None:
+        if decision.status.attempt_start_time is None or status.pinned:
             return decision
-        # An attempt would start now, so what it needs is checked and made first.
+        # The first attempt would start now, so what it needs is checked and made first.
         if self._clock() >= memory.retry_at:
             try:
                 decision.status.pinned = await self._preparer.prepare(job)
                 decision.status.output_uri = output_uri(job)
+                memory.intact = True
                 memory.unblock()
                 return decision
             except Blocked as blocked:
@@ -178,9 +183,8 @@ class Reconciler:
                 for attempt in changes.release:
                     await self._actor.release(job.names.namespace, status.pinned.scheduler, job.names.gang(attempt))
                     memory.released.add(attempt)
-                if look.needs_services:
-                    await self._actor.publish(job)
-                    memory.published = status.attempt
+                if look.restores:
+                    await self._restore(look, status.pinned)
                 await self._actor.start(job, status.pinned, changes.start)
             if not look.waits:
                 memory.unblock()
@@ -190,6 +194,18 @@ class Reconciler:
             return self._clock()
         explain_at = await self._explain(job, look.pods, memory)
         return min(filter(None, (memory.retry_at, explain_at)), default=None)
+
+    async def _restore(self, look: Look, pinned: Pinned) -> None:
+        memory = look.memory
+        memory.intact = False
+        try:
+            await self._restorer.restore(look.job, pinned, look.live, memory.published)
+        except Blocked as blocked:
+            # The status of a job that trains on has no place for it.
+            if blocked.obstacle != memory.obstacle:
+                await record(self._api, look.job, blocked.obstacle.cause)
+            raise
+        memory.intact, memory.published = True, any(pod.worker.placed_at is not None for pod in look.live)
 
     async def _explain(self, job: Job, pods: list[Pod], memory: Memory) -> float | None:
         """Why a volume cannot be mounted is told only in the pod's events."""

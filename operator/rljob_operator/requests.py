@@ -27,6 +27,18 @@ async def create(api: Api, body: Object) -> Object | None:
     raise Blocked("QuotaExceeded" if over_quota else f"{body['kind']}Refused", message)
 
 
+async def patch(api: Api, body: Object, changes: Object) -> Object:
+    """Changes the stored object of this one's name. Raises Blocked if that is refused."""
+    namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
+    try:
+        return await api.request("PATCH", Kind.of(body).path(namespace, name), changes)
+    except ApiError as error:
+        if error.code not in (400, 403, 422):
+            raise
+        message = f"{body['kind']} {name} was changed, and cannot be set right: {error}. Delete it."
+        raise Blocked(f"{body['kind']}Refused", message) from None
+
+
 async def together(requests: Iterable[Awaitable[object]]) -> None:
     """Raises the first error only when all have ended, so that none is under way during the job's next look."""
     for result in await asyncio.gather(*requests, return_exceptions=True):

@@ -33,6 +33,12 @@ def test_each_starter_runs_with_a_tiny_model_in_place_of_the_hubs(algorithm, act
     assert ("eval/pass@4" if algorithm == "eval" else "loss") in result.metrics[-1]
 
 
+@pytest.mark.parametrize("algorithm", sorted(set(STARTERS) - {"eval"}))
+def test_a_starter_that_trains_outlives_failures_that_a_checkpoint_has_followed(algorithm, tmp_path):
+    (tmp_path / "starter.yaml").write_text(starter_manifest(algorithm))
+    assert load_manifest(tmp_path / "starter.yaml").only_job().spec.forgive_failures_after_checkpoint
+
+
 def test_it_prints_or_writes_but_never_overwrites(tmp_path):
     assert rljob("init", "sft").stdout == starter_manifest("sft")
     (tmp_path / "job.yaml").write_text("mine")

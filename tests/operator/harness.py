@@ -1,5 +1,6 @@
 """The real operator process, installed by the chart and holding exactly the chart's rights."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -65,6 +66,7 @@ class Operator:
     def start(self):
         command = [sys.executable, "-m", "rljob_operator", "--config", self._config, "--host", "127.0.0.1"]
         environment = {"KUBECONFIG": str(self.release.kubeconfig), "PATH": "/usr/bin:/bin"}
+        environment["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
         with self._log.open("ab") as log:
             self.process = subprocess.Popen([*DIE_WITH_PARENT, *command], env=environment, stdout=log, stderr=log)
         wait_for(lambda: self.get("/healthz"), "the operator")

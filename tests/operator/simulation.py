@@ -26,6 +26,7 @@ class Store:
 
     def __init__(self, job, on_change):
         self.now, self.log, self.objects, self._on_change = 1_800_000_000.0, [], {}, on_change
+        self.owned = {}  # the job's other objects, by kind and name
         self.add(job | {"metadata": {"name": KEY.name, "generation": 1}})
 
     @property
@@ -64,15 +65,27 @@ class Store:
     def overdue(self, pod):
         return "deletionTimestamp" in pod["metadata"] and parse_time(pod["metadata"]["deletionTimestamp"]) <= self.now
 
-    def serve(self, method, path, body):
+    def _serve_owned(self, method, kind, name, body, dry_run):
+        key = kind, name or body["metadata"]["name"]
+        if method == "GET" and key not in self.owned:
+            raise ApiError(404, "not found")
+        if method == "POST" and key in self.owned:
+            raise ApiError(409, "already exists")
+        if method == "POST" and not dry_run:
+            self.owned[key] = body
+        return self.owned.get(key, body)
+
+    def serve(self, method, path, body, dry_run=False):
         kind, _, name = path.partition(f"/{KEY.namespace}/")[2].partition("/")
         if kind == "rljobs" and method == "PUT":
             if body["metadata"]["resourceVersion"] != self.job["metadata"]["resourceVersion"]:
                 raise ApiError(409, "the object has been modified")
             self.job["status"] = body["status"]
             return self.changed(self.job)
-        if kind not in ("rljobs", "pods"):
+        if kind == "events":
             return {"items": [], "metadata": {}}
+        if kind not in ("rljobs", "pods"):
+            return self._serve_owned(method, kind, name, body, dry_run)
         if method == "POST":
             if body["metadata"]["name"] in self.objects:
                 raise ApiError(409, "already exists")
@@ -103,7 +116,7 @@ class SimulatedOperator(Api):
             if self._crashed:
                 raise Crash
             self._between()
-            answer = self._store.serve(method, path, body)
+            answer = self._store.serve(method, path, body, dry_run="dryRun" in query)
             self._between()
         except Crash:
             self._crashed = True

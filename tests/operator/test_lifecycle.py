@@ -67,6 +67,64 @@ def test_delays_grow_and_servers_stay_up_until_the_limit_is_passed():
     assert (life.state, life.wanted) == (("Failed", "BackoffLimitExceeded"), ["t3.0"])
 
 
+def fail_after(life, checkpoints):
+    """One attempt for each of these checkpoints, which fails when it has reported that one."""
+    for attempt, step in enumerate(checkpoints):
+        report, now = Report(step=step + 3, total_steps=100, checkpoint_step=step or None), 1000 * attempt
+        life.at(now)
+        life.at(now + 1, trainer(0, attempt, report=report, **end("retry", now + 1)))
+    return life.status
+
+
+def test_by_default_every_failure_counts_and_the_message_names_the_setting():
+    status = fail_after(Life(), [10, 20, 30, 40])
+    assert (status.reason, status.failures) == ("BackoffLimitExceeded", 4)
+    assert status.message.startswith("Failure 4, with a backoffLimit of 3. Cause: trainer 0: words")
+    assert "forgiveFailuresAfterCheckpoint: true" in status.message
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "phase", "failures"),
+    [
+        ([10, 20, 30, 40, 50, 60], "Restarting", 1),
+        ([0, 0, 0, 2, 2, 2], "Restarting", 3),
+        ([0, 0, 0, 0], "Failed", 4),
+        ([10, 20, 20, 20, 20], "Failed", 4),
+        ([20, 10, 20, 10], "Failed", 4),  # the one of step 20 is damaged each time
+    ],
+)
+def test_only_a_new_checkpoint_forgives_failures(checkpoints, phase, failures):
+    status = fail_after(Life(forgiveFailuresAfterCheckpoint=True), checkpoints)
+    assert (status.phase, status.failures) == (phase, failures)
+    assert phase != "Failed" or status.message.startswith("Failure 4 with no new checkpoint in between")
+
+
+def test_forgiveness_can_be_turned_on_for_a_job_that_an_earlier_release_began():
+    life = Life()
+    fail_after(life, [10, 10, 10]).last_failure.checkpoint_step = None
+    life.spec["forgiveFailuresAfterCheckpoint"] = True
+    life.at(5000)
+    for checkpoint, failures in ((10, 3), (20, 0)):
+        life.at(5001, trainer(0, 3, report=Report(step=checkpoint, total_steps=100, checkpoint_step=checkpoint)))
+        assert (life.status.failures, life.status.restarts) == (failures, 3)
+
+
+def test_the_status_never_pairs_a_step_with_another_steps_metrics_or_loses_the_reward():
+    life, many = Life(), {f"reward/judge/{number}": 0.0 for number in range(100)}
+    life.at(1, trainer(report=Report(step=14, total_steps=20, metrics=many | {"reward": 0.9, "loss": 2})))
+    life.at(2, trainer(report=Report(step=14, total_steps=20)))
+    assert {"reward": 0.9, "loss": 2}.items() <= life.status.progress.metrics.items()
+    life.at(3, trainer(report=Report(step=10, total_steps=20)))
+    assert life.status.progress.metrics == {}
+
+
+def test_a_pod_that_is_being_created_does_not_hide_one_that_is_stuck():
+    life = Life(**TWO_PODS | {"allocation": "hf.d2+d2"})
+    causes = enumerate([Cause("ContainerCreating", "Pulling."), Cause("Unschedulable", "No GPU.")])
+    life.at(1, *(role(number, up=False, waiting=cause) for number, cause in causes for role in (trainer, server)))
+    assert life.status.reason == life.status.condition("ServersReady").reason == "Unschedulable"
+
+
 def test_the_first_failure_is_reported_even_when_it_is_seen_last():
     life, timeout = Life(**TWO_PODS), trainer(0, **end("retry", 12, "Timeout"))
     assert life.at(12, timeout, trainer(1)).wake_at == 22

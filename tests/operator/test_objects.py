@@ -13,7 +13,7 @@ from rljob_operator.config import Config
 from rljob_operator.images import _with_digest
 from rljob_operator.job import Job
 from rljob_operator.objects.pods import choose_image, worker_pod
-from rljob_operator.objects.shared import services, shared_objects
+from rljob_operator.objects.shared import network_policies, secret, services
 from rljob_operator.pod import Pod
 from tests.operator import kubelet
 from tests.operator.team import DECOUPLED, TWO_PODS, manifest
@@ -91,9 +91,9 @@ def test_trainers_can_look_each_other_up_before_they_are_ready_and_attempts_shar
 
 def test_only_the_jobs_pods_reach_all_ports_and_the_readers_only_one():
     job = job_of(**DECOUPLED)
-    own, readers = shared_objects(job, CONFIG, "token")[-1]["spec"]["ingress"]
+    own, readers = network_policies(job, CONFIG)[0]["spec"]["ingress"]
     assert own == {"from": [{"podSelector": {"matchLabels": {"rljob.dev/job": "job", "rljob.dev/uid": job.uid}}}]}
-    assert readers == {"from": CONFIG.network_policy.readers, "ports": [{"port": 8000}]}
+    assert readers == {"from": CONFIG.network_policy.readers, "ports": [{"port": 8000, "protocol": "TCP"}]}
 
 
 def test_a_profile_is_sized_to_the_pods_devices_and_threads_follow():
@@ -175,7 +175,7 @@ def test_a_claim_is_one_volume_however_many_uses_it_has():
     pod = pod_of(job)
     assert volume_at(pod, "/storage") is volume_at(pod, "/model-cache")
     assert sum("persistentVolumeClaim" in volume for volume in pod["spec"]["volumes"]) == 1
-    given = json.loads(shared_objects(job, CONFIG, "token")[0]["stringData"]["spec.json"])
+    given = json.loads(secret(job, b"key")["stringData"]["spec.json"])
     assert (given["resumeFrom"], env(pod)["HF_HUB_CACHE"]) == ({"path": "/storage/earlier"}, "/model-cache/hub")
 
 

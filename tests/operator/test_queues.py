@@ -49,7 +49,10 @@ def test_each_attempt_has_its_own_pod_group(team, scheduler, scheduler_name, sec
     assert group["spec"] == expected | (queue and queue | {"priorityClassName": "low"})
     assert [pods[pod]["metadata"].get(section, {}).get(mark) for pod in PODS_AT_FIRST] == [first, first, None]
     assert {(pod["spec"]["schedulerName"], pod["spec"]["priority"]) for pod in pods.values()} == {(scheduler_name, 1)}
-    team.end(f"{name}-trainer-0-1", "preempted")
+    team.request("DELETE", kind, first)
+    team.run(f"{name}-trainer-0-0")
+    assert wait_for(lambda: team.request("GET", kind, first), "the group to be made again")["spec"] == group["spec"]
+    team.end(f"{name}-trainer-0-0", "preempted")
     pods = team.until_pods(name, "trainer-1-0", "trainer-1-1", "generation-0-0")
     assert list(team.objects(kind, name)) == [pods["trainer-1-0"]["metadata"][section][mark]] != [first]
     team.end(f"{name}-trainer-1-0", "done")

@@ -285,6 +285,10 @@ spec:
                 description: 'How often the trainer is restarted after a failure. Preemptions do not count. Default: 3.'
                 type: integer
                 minimum: 0
+              forgiveFailuresAfterCheckpoint:
+                description: 'A new checkpoint sets the count of failures back to 0, so that backoffLimit ends only a
+                  job that gets nowhere. Default: false.'
+                type: boolean
               activeDeadlineSeconds:
                 description: Fail the job this long after it started or was last resumed.
                 type: integer
@@ -1489,7 +1493,7 @@ spec:
                 description: How often the trainer was restarted, after failures and preemptions.
                 type: integer
               failures:
-                description: The trainer's failures, which count against backoffLimit.
+                description: The trainer's failures that count against backoffLimit.
                 type: integer
               lastFailure:
                 description: The trainer's last failure. Its pods are kept.
@@ -1516,6 +1520,9 @@ spec:
                     type: integer
                   attempt:
                     description: The attempt that it ended.
+                    type: integer
+                  checkpointStep:
+                    description: The trainer's furthest checkpoint up to that time.
                     type: integer
               replicas:
                 description: Generation servers that exist or are being made.
@@ -1564,6 +1571,9 @@ spec:
                         attempt:
                           description: The attempt that it ended.
                           type: integer
+                        checkpointStep:
+                          description: The trainer's furthest checkpoint up to that time.
+                          type: integer
               pinned:
                 description: What was fixed at the first start.
                 type: object
@@ -1584,6 +1594,14 @@ spec:
                     type: object
                     additionalProperties:
                       type: string
+                  files:
+                    description: The SHA-256 of each of `files`, to make a deleted copy again.
+                    type: array
+                    items:
+                      type: string
+                  keyId:
+                    description: Which of the operator's keys the job's tokens are derived from.
+                    type: string
             description: How the job is doing. The operator writes it.
             x-kubernetes-map-type: atomic
         x-kubernetes-validations:

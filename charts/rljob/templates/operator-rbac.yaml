@@ -7,7 +7,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "rljob.labels" . | nindent 4 }}
 ---
-# In its own namespace: its Lease, and the key that it derives the jobs' read-only tokens from.
+# In its own namespace: its Lease, and the key that it derives the jobs' tokens from.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -46,20 +46,20 @@ rules:
   - {apiGroups: [rljob.dev], resources: [rljobs/status, rljobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims, services], verbs: [get, create]}
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, create]}
+  - {apiGroups: [""], resources: [configmaps, services], verbs: [get, create, patch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
   {{- if $.Values.networkPolicy.enabled }}
-  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
   {{- end }}
   {{- if has "kueue" $enabled }}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [delete]}
   {{- end }}
   {{- if has "volcano" $enabled }}
-  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [create, delete]}
+  - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [get, create, delete]}
   {{- end }}
   {{- if has "scheduler-plugins" $enabled }}
-  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
+  - {apiGroups: [scheduling.x-k8s.io], resources: [podgroups], verbs: [get, create, delete]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

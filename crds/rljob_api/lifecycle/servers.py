@@ -1,6 +1,6 @@
 """The generation servers. They hold no state, so each is replaced on its own while training goes on."""
 
-from rljob_api.lifecycle.turn import Turn, cause_of
+from rljob_api.lifecycle.turn import Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
 from rljob_api.protocol import Ending, Outcome
@@ -52,4 +52,5 @@ def _describe(ready: int, count: int, causes: list[Cause]) -> Cause:
     summary = f"{ready} of {count} generation servers are ready."
     if ready == count:
         return Cause("Ready", summary)
-    return Cause(causes[0].reason, f"{summary} {causes[0].message}") if causes else Cause("Starting", summary)
+    cause = most_telling(causes)
+    return Cause(cause.reason, f"{summary} {cause.message}") if cause else Cause("Starting", summary)

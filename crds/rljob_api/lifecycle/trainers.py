@@ -2,15 +2,16 @@
 
 import math
 
-from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of
+from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
 from rljob_api.protocol import Ending, Outcome, Report
-from rljob_api.status import Phase, Progress
+from rljob_api.status import JobStatus, Phase, Progress
 
 # When one trainer fails its peers follow. This long is given to them, to learn which of them was first.
 SETTLE_SECONDS = 10
 _MAX_METRICS = 64
+_SHOWN_METRICS = ("reward", "eval/reward", "loss", "step_seconds")  # kept however many others there are
 _MAX_WARNINGS = 16
 _REMOVED = Outcome(ending=Ending.PREEMPTED, reason="Deleted", message="was removed.")
 
@@ -26,13 +27,26 @@ def note_progress(turn: Turn, plan: Plan) -> None:
     status.warnings = [warning[: MAX_MESSAGE_LENGTH // 4] for warning in warnings]
     if report.total_steps is not None:
         finite = [(name, value) for name, value in report.metrics.items() if math.isfinite(value) and len(name) <= 128]
+        finite.sort(key=lambda metric: metric[0] not in _SHOWN_METRICS)
+        # After a restart the step is the checkpoint's, and the metrics of an abandoned step are not that step's.
+        known = status.progress.metrics if report.step == status.progress.step else {}
         status.progress = Progress(
             step=report.step,
             total_steps=report.total_steps,
-            metrics={name: float(f"{value:.6g}") for name, value in finite[:_MAX_METRICS]} or status.progress.metrics,
+            metrics={name: float(f"{value:.6g}") for name, value in finite[:_MAX_METRICS]} or known,
             checkpoint_step=report.checkpoint_step,
         )
     status.progress.activity = report.activity[:256]
+    if turn.spec.forgive_failures_after_checkpoint and (status.progress.checkpoint_step or 0) > _failed_beyond(status):
+        status.failures = 0
+
+
+def _failed_beyond(status: JobStatus) -> int:
+    """Only a checkpoint past this step is new. One that was damaged and is written again is not."""
+    failure = status.last_failure
+    if failure is None:
+        return 0
+    return failure.step if failure.checkpoint_step is None else failure.checkpoint_step
 
 
 def judge_attempt(turn: Turn, plan: Plan) -> None:
@@ -87,7 +101,7 @@ def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     numbers = range(plan.trainer_pods) if status.phase is Phase.PENDING else trainers
     turn.wanted |= {WorkerId("trainer", number, status.attempt) for number in numbers}
     report = _report(turn, status.attempt)
-    waiting = next((worker.waiting for worker in trainers.values() if worker.waiting), None)
+    waiting = most_telling([worker.waiting for worker in trainers.values() if worker.waiting])
     hindrance = obstacle.cause if obstacle else waiting
     launched = len(trainers) == plan.trainer_pods and any(worker.up for worker in trainers.values())
     if status.phase is Phase.PENDING and not launched:
@@ -107,7 +121,7 @@ def _why_no_server(turn: Turn, obstacle: Obstacle | None) -> str:
     servers = turn.status.condition("ServersReady")
     if servers and servers.status == "False":
         return servers.message
-    return obstacle.cause.message if obstacle else ""
+    return obstacle.cause.message if obstacle else "They are ready, but it has not reached one yet."
 
 
 def _current(turn: Turn) -> dict[int, Worker]:
@@ -138,14 +152,25 @@ def _restart_or_fail(turn: Turn, ending: Ending, cause: Cause) -> None:
     status, limit = turn.status, turn.spec.backoff_limit
     if ending is not Ending.PREEMPTED:
         status.failures += 1
+        furthest = max(status.progress.checkpoint_step or 0, _failed_beyond(status))
         status.last_failure = turn.failure(cause, status.attempt)
+        status.last_failure.checkpoint_step = furthest
     if ending is Ending.FAILED:
         turn.enter(Phase.FAILED, cause)
     elif ending is Ending.RETRY and status.failures > limit:
-        message = f"Failure {status.failures}, with a backoffLimit of {limit}. {cause.reason}: {cause.message}"
-        turn.enter(Phase.FAILED, Cause("BackoffLimitExceeded", message))
+        turn.enter(Phase.FAILED, Cause("BackoffLimitExceeded", _past_the_limit(turn, cause)))
     else:
         close_attempt(turn)
         status.restarts += 1
         status.retry_time = turn.retry_time(status.failures if ending is Ending.RETRY else 0)
         turn.enter(Phase.RESTARTING, cause)
+
+
+def _past_the_limit(turn: Turn, cause: Cause) -> str:
+    limit, forgives = turn.spec.backoff_limit, turn.spec.forgive_failures_after_checkpoint
+    count = f"Failure {turn.status.failures}{' with no new checkpoint in between' if forgives and limit else ''}"
+    message = f"{count}, with a backoffLimit of {limit}. {cause.reason}: {cause.message}"
+    if forgives or not limit:
+        return message
+    advice = " With forgiveFailuresAfterCheckpoint: true, failures that a new checkpoint has followed do not count."
+    return message[: MAX_MESSAGE_LENGTH - len(advice)] + advice

@@ -93,3 +93,8 @@ def cause_of(worker: WorkerId, outcome: Outcome) -> Cause:
     default = "Preempted" if outcome.ending is Ending.PREEMPTED else "WorkerFailed"
     who = "" if outcome.message.startswith(str(worker)) else f"{worker}: "
     return Cause(outcome.reason if usable else default, who + (outcome.message or "stopped."))
+
+
+def most_telling(causes: Sequence[Cause]) -> Cause | None:
+    """The first, but a pod that is merely being created does not hide one that is stuck."""
+    return min(causes, key=lambda cause: cause.reason == "ContainerCreating", default=None)

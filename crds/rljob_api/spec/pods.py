@@ -153,6 +153,12 @@ class PodSettings(Section):
         description="How often the trainer is restarted after a failure. Preemptions do not count.",
         json_schema_extra=MUTABLE,
     )
+    forgive_failures_after_checkpoint: bool = Field(
+        False,
+        description="A new checkpoint sets the count of failures back to 0, so that backoffLimit ends only a job "
+        "that gets nowhere.",
+        json_schema_extra=MUTABLE,
+    )
     active_deadline_seconds: int | None = Field(
         None,
         ge=1,

@@ -16,6 +16,7 @@ GANG_KINDS = {
     "volcano": Kind("scheduling.volcano.sh/v1beta1", "podgroups"),
     "scheduler-plugins": Kind("scheduling.x-k8s.io/v1alpha1", "podgroups"),
 }
+POD_GROUP_SCHEDULERS = ("volcano", "scheduler-plugins")
 
 
 def choose_scheduler(job: Job, config: Scheduling) -> str:
@@ -56,9 +57,7 @@ def pod_marks(job: Job, scheduler: str, worker: WorkerId, config: Scheduling) ->
     return {"metadata": marks, "spec": {field: value for field, value in spec.items() if value}}
 
 
-def pod_group(job: Job, scheduler: str, attempt: int, trainer: Object, config: Scheduling) -> Object | None:
-    if scheduler not in ("volcano", "scheduler-plugins"):
-        return None
+def pod_group(job: Job, scheduler: str, attempt: int, trainer: Object, config: Scheduling) -> Object:
     needs: dict[str, Decimal] = {}
     for container in trainer["spec"]["containers"]:
         resources = container.get("resources", {})

@@ -1,7 +1,7 @@
 """The objects that all of a job's pods share."""
 
+import hashlib
 import json
-import secrets
 
 from rljob_api.protocol import HTTP_PORT
 from rljob_operator.api import Object
@@ -9,16 +9,16 @@ from rljob_operator.config import Config
 from rljob_operator.job import Job
 from rljob_operator.names import ROLE_LABEL, Names
 from rljob_operator.objects.storage import Mounts, output_uri
+from rljob_operator.tokens import full_token, read_token
 
 SPEC_KEY = "spec.json"
 TOKEN_KEY = "token"
 READ_TOKEN_KEY = "read-token"
 
 
-def shared_objects(job: Job, config: Config, read_token: str) -> list[Object]:
-    """What must exist before a pod does."""
+def network_policies(job: Job, config: Config) -> list[Object]:
     policy = config.network_policy
-    return [_secret(job, read_token), *([_network_policy(job.names, policy.readers)] if policy.enabled else [])]
+    return [_network_policy(job.names, policy.readers)] if policy.enabled else []
 
 
 def services(job: Job) -> list[Object]:
@@ -34,16 +34,29 @@ def services(job: Job) -> list[Object]:
 
 def pinned_files(names: Names, index: int, source: Object) -> Object:
     """A copy of one of `files` that nobody can change."""
-    content: Object = {section: source[section] for section in ("data", "binaryData") if section in source}
     metadata = names.metadata(names.files(index))
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, **content}
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, **_content(source)}
 
 
-def _secret(job: Job, read_token: str) -> Object:
+def files_digest(config_map: Object) -> str:
+    return hashlib.sha256(json.dumps(_content(config_map), sort_keys=True).encode()).hexdigest()
+
+
+def _content(config_map: Object) -> Object:
+    return {section: config_map[section] for section in ("data", "binaryData") if section in config_map}
+
+
+def secret(job: Job, key: bytes) -> Object:
     spec = job.spec.as_written()
+    # Only the operator reads it, and a job may be pinned to an image that does not know it.
+    spec.pop("forgiveFailuresAfterCheckpoint", None)
     if job.spec.resume_from:
         spec["resumeFrom"]["path"] = Mounts(output_uri(job)).path(job.spec.resume_from.path)
-    content = {SPEC_KEY: json.dumps(spec), TOKEN_KEY: secrets.token_hex(32), READ_TOKEN_KEY: read_token}
+    content = {
+        SPEC_KEY: json.dumps(spec),
+        TOKEN_KEY: full_token(key, job.uid),
+        READ_TOKEN_KEY: read_token(key, job.uid),
+    }
     metadata = job.names.metadata(job.names.stem)
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "stringData": content}
 
@@ -53,7 +66,7 @@ def _service(names: Names, name: str, role: str, publish_unready: bool) -> Objec
         "clusterIP": "None",
         "selector": {**names.labels, ROLE_LABEL: role},
         "publishNotReadyAddresses": publish_unready,
-        "ports": [{"name": "http", "port": HTTP_PORT}],
+        "ports": [{"name": "http", "port": HTTP_PORT, "targetPort": HTTP_PORT, "protocol": "TCP"}],
     }
     return {"apiVersion": "v1", "kind": "Service", "metadata": names.metadata(name), "spec": spec}
 
@@ -63,7 +76,7 @@ def _network_policy(names: Names, readers: list[Object]) -> Object:
     own_pods = {"matchLabels": names.labels}
     ingress: list[Object] = [{"from": [{"podSelector": own_pods}]}]
     # An empty `from` would admit everyone.
-    ingress += [{"from": readers, "ports": [{"port": HTTP_PORT}]}] if readers else []
+    ingress += [{"from": readers, "ports": [{"port": HTTP_PORT, "protocol": "TCP"}]}] if readers else []
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
