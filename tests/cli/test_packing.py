@@ -1,10 +1,16 @@
 """Which local files `rljob submit` packs, and how the manifest finds them afterwards."""
 
+import json
+from contextlib import chdir
+
 import pytest
 
 from rljob.client.packing import MAX_PACKED_BYTES, pack
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import load_manifest
+from rljob_api.validation import parse_spec
+from rljob_worker.data.sources import sources_of
+from rljob_worker.data.template import job_template
 from tests.algorithms.toy import without_costs
 from tests.dashboard.pods import files_of
 from tests.support.jobs import run_job, write_manifest
@@ -42,6 +48,70 @@ def test_a_packed_job_trains_elsewhere_exactly_as_it_does_in_its_folder(tmp_path
     assert (without_costs(there.metrics), there.samples) == (without_costs(here.metrics), here.samples)
 
 
+def rows_read(spec, folder):
+    with chdir(folder):
+        data = parse_spec(spec).data
+        return [
+            (source.name, [record["prompt"] for _, record in source.records()])
+            for role in ("train", "eval")
+            for source in sources_of(data, role)
+        ]
+
+
+def lay_out(folder, files):
+    folder.mkdir(exist_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ('{train: [{path: "data/*.jsonl", split: train}]}', [("data", ["data/train.jsonl"])]),
+        ('{train: [{path: "data/*.jsonl", split: test}]}', [("data", ["data/test.jsonl"])]),
+        ('{train: [{path: "parts/**", split: dev}]}', [("parts", ["parts/dev/0.jsonl", "parts/dev/1.jsonl"])]),
+        ('{train: [{path: "parts/*.jsonl", limit: 1}]}', [("parts", ["parts/2.jsonl"])]),
+        (
+            '{train: [{path: "parts/dev/*"}, {path: "parts/dev/*", limit: 1}]}',
+            [("dev", ["parts/dev/0.jsonl", "parts/dev/1.jsonl"]), ("dev-2", ["parts/dev/0.jsonl"])],
+        ),
+        ('{train: [{path: "*.csv"}]}', [("data", ["local.csv", "own.csv"])]),
+        (
+            '{train: [{path: "*.jsonl"}], eval: [{path: data/test.jsonl}]}',
+            [("data", ["own.jsonl"]), ("test", ["data/test.jsonl"])],
+        ),
+    ],
+    ids=["split", "other split", "split by folder", "order", "names", "beside a ConfigMap", "held out"],
+)
+def test_a_packed_job_reads_the_rows_that_it_reads_in_its_folder(tmp_path, data, expected):
+    names = ["data/train", "data/test", "parts/2", "parts/10", "parts/dev/0", "parts/dev/1"]
+    files = {f"{name}.jsonl": json.dumps({"prompt": f"{name}.jsonl"}) for name in names}
+    provided = {"own.jsonl": '{"prompt": "own.jsonl"}', "own.csv": "prompt\nown.csv"}
+    own = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "own"}, "data": provided}
+    files["local.csv"] = "prompt\nlocal.csv"
+    job, config_map = packed(tmp_path / "here", files, f"data={data}", "files=[own]", others=[own])
+    here, there = (
+        lay_out(tmp_path / "here", files_of(own)),
+        lay_out(tmp_path / "pod", files_of(own) | files_of(config_map)),
+    )
+    assert rows_read(job["spec"], there) == rows_read(grpo_with(f"data={data}")["spec"], here) == expected
+
+
+def test_a_chat_template_in_a_file_is_packed(tmp_path):
+    overrides = ["data.train=[{path: org/set}]", "data.chatTemplate=templates/mine.jinja"]
+    job, config_map = packed(tmp_path, {"templates/mine.jinja": "{{ messages }}"}, *overrides)
+    with chdir(lay_out(tmp_path / "pod", files_of(config_map))):
+        assert job_template(parse_spec(job["spec"]).data) == "{{ messages }}"
+
+
+def test_packed_code_hides_no_library(tmp_path):
+    files = {"code/random.py": "import random, statistics\nf = 1", "code/statistics.py": "raise KeyError"}
+    overrides = ["data.train=[{path: org/set}]", "hooks.afterStep=code/random.py:f"]
+    job, config_map = packed(tmp_path, files, *overrides)
+    assert (job["spec"]["hooks"]["afterStep"], list(files_of(config_map))) == ("own_random.py:f", ["own_random.py"])
+
+
 def test_what_the_pod_finds_by_itself_is_left_alone(tmp_path):
     own = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "own"}, "data": {"rows.jsonl": "{}"}}
     overrides = [
@@ -70,8 +140,10 @@ def test_hooks_and_binary_data_are_packed_under_a_name_that_follows_their_conten
         ({"some/model/config.json": "{}"}, "seed=0", "models.actor.path: `some/model` is a folder on this machine"),
         ({"hook.py": "\ndef broken("}, "hooks.afterStep=hook:after", "hook.py, line 2"),
         ({"hook.py": "import lib.a", "lib/__init__.py": ""}, "hooks.afterStep=hook:after", "local package `lib`"),
+        ({"hook.py": "import lib.a", "lib/a.py": ""}, "hooks.afterStep=hook:after", "local package `lib`"),
+        ({}, "data.chatTemplate=absent.jinja", "absent.jinja cannot be read"),
     ],
-    ids=["missing", "large", "folder", "model", "syntax", "package"],
+    ids=["missing", "large", "folder", "model", "syntax", "package", "bare package", "template"],
 )
 def test_what_cannot_be_packed_is_refused(tmp_path, files, override, words):
     with pytest.raises(ManifestError, match=words):

@@ -240,6 +240,11 @@ def test_what_can_only_be_wrong_is_refused(record, settings, message):
         tokenized(record, **settings)
 
 
+def test_a_split_of_one_file_is_warned_of(caplog):
+    assert len(loaded({"path": write_lines("a.jsonl", [PAIR] * 2), "split": "train[:50%]"})[1]) == 2
+    assert "spec.data.train[0].split: one file has no splits, so all of it is read" in caplog.text
+
+
 def test_a_checkpoint_of_the_first_release_still_knows_its_tool_data():
     rows = [SPELLINGS["sharegpt"] | {"label": False}, SPELLINGS["openai"]]
     assert (

@@ -8,6 +8,7 @@ from pathlib import Path
 import datasets
 import fsspec
 import pytest
+from huggingface_hub import constants
 
 from rljob_api.errors import UserError
 from rljob_worker.data.sources import sources_of
@@ -98,6 +99,7 @@ def test_a_folder_that_the_datasets_library_saved():
 def test_a_clone_of_a_hub_dataset_is_loaded_as_the_hub_one_is(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hub")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     write_prompts("clone/main/train.jsonl", "clone/main/test.jsonl", "clone/other/train.jsonl")
     configs = "".join(f"- config_name: {name}\n  data_dir: {name}\n" for name in ("main", "other"))
     Path("clone/README.md").write_text(f"---\nconfigs:\n{configs}---\n")
@@ -105,5 +107,5 @@ def test_a_clone_of_a_hub_dataset_is_loaded_as_the_hub_one_is(monkeypatch, tmp_p
     assert prompts({"path": "clone", "subset": "main", "split": "test"}) == ["clone/main/test.jsonl"]
     with pytest.raises(UserError, match=r"'main', 'other'"):
         prompts({"path": "clone", "subset": "socratic"})
-    with pytest.raises(ConnectionError, match="there is no file or folder someone/something"):
+    with pytest.raises(UserError, match=r"cannot load someone/something as a hub dataset.*Offline"):
         prompts("someone/something")

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from rljob_worker.outages import is_waiting
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 
@@ -15,7 +16,7 @@ _MORE_THAN_LOG_LINES = 4096
 
 @contextmanager
 def downloading(activity: str, ranks: Ranks, reporter: Reporter) -> Iterator[None]:
-    """A collective, inside which no other may run. While any rank is writing bytes, all ranks report progress."""
+    """A collective, inside which no other may run. All ranks report progress while any writes bytes or waits."""
     done = threading.Event()
 
     def beat() -> None:
@@ -23,7 +24,7 @@ def downloading(activity: str, ranks: Ranks, reporter: Reporter) -> Iterator[Non
             while True:
                 before = _bytes_moved()
                 finished = done.wait(_BEAT_SECONDS)
-                news = ranks.all_gather((finished, _bytes_moved() - before > _MORE_THAN_LOG_LINES))
+                news = ranks.all_gather((finished, is_waiting() or _bytes_moved() - before > _MORE_THAN_LOG_LINES))
                 if any(moved for _, moved in news):
                     reporter.progress()
                 if all(finished for finished, _ in news):

@@ -5,39 +5,46 @@ A ConfigMap has no folders, so each file lands in the working directory itself a
 
 import ast
 import base64
-import glob
 import hashlib
 import json
 import os
 import re
+import site
+import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from rljob.local.surroundings import working_directory
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
 from rljob_api.overrides import apply_override
 from rljob_api.spec import RLJob
-from rljob_api.spec.data import DataSource
+from rljob_api.spec.data import MAX_NAME_LENGTH, METRIC_NAME_PATTERN, DataSource, DataSpec
 from rljob_api.spec.models import ModelSource
 from rljob_operator.dashboard.history import Json
+from rljob_worker.data.sources import Role, Source, sources_of
 
 MAX_PACKED_BYTES = 1000 << 10  # a ConfigMap holds 1 MiB
 
 # The fields that hold `module:attribute`.
 _CODE_FIELD = re.compile(r"algorithm\.name|rewards\[\d+\]\.function|hooks\.\w+|evaluation\.postProcess|replay\.select")
+_ROLES: tuple[Role, ...] = ("train", "eval")
+_TEMPLATE_KEY = ".chat-template.jinja"
 _ELSEWHERE = "Put it on the hub, in object storage or on the job's claim, and give that path."
 
 
 def pack(manifest: Manifest, job: RLJob) -> tuple[Json, Json | None]:
     """The job as it is to be applied, and the ConfigMap of its files if it has any."""
     packer = _Packer(manifest, job)
+    with working_directory(manifest, job) as base:
+        packer.add_data(base)
+    packer.add_chat_template()
     for field, value in _fields(job.spec, ""):
-        if isinstance(value, DataSource):
-            packer.add_data(field, value)
-        elif isinstance(value, ModelSource):
+        if isinstance(value, ModelSource):
             packer.refuse_local_model(field, value)
         elif isinstance(value, str) and ":" in value and _CODE_FIELD.fullmatch(field):
             packer.add_code(field, value)
@@ -69,32 +76,66 @@ class _Packer:
         # A ConfigMap in the cluster, or a volume of the template's, may hold what is not here.
         self._all_is_here = set(job.spec.files) <= set(config_maps) and not job.spec.trainer.template
 
-    def add_data(self, field: str, source: DataSource) -> None:
-        if source.is_url or source.path.startswith("/") or any(Path(key).match(source.path) for key in self._provided):
-            return
-        pattern = os.path.expanduser(source.path)
-        names = (
-            [pattern]
-            if os.path.exists(self._folder / pattern)
-            else glob.glob(pattern, root_dir=self._folder, recursive=True)
-        )
-        files = [self._folder / name for name in sorted(names)]
-        if any(file.is_dir() for file in files):
-            raise ManifestError(f"spec.{field}.path: a folder is not packed. Name its files, as in data/*.jsonl.")
-        if not files:
-            if source.is_local and self._all_is_here:
-                raise ManifestError(f"spec.{field}.path: `{source.path}` does not exist in {self._folder}. Correct it.")
-            return
-        prefix = re.sub(r"\W+", "-", field)
-        if len(files) == 1 and self._is_free(_key(files[0].name), files[0]):
-            self._add(field, packed := _key(files[0].name), files[0])
+    def add_data(self, base: Path) -> None:
+        """`base` is the working directory that `rljob run` would have, and the worker's own code picks the files."""
+        sources = [source for role in _ROLES for source in sources_of(self._job.spec.data, role)]
+        chosen = [(source, self._files_to_pack(source, base)) for source in sources]
+        # A glob that the pod expands for itself skips hidden files, and must not find what is packed for others.
+        hidden = any(not files and _expands_in_working_directory(source.spec) for source, files in chosen)
+        for source, files in chosen:
+            if files:
+                self._add_source(source, files, "." if hidden else "")
+        for role in _ROLES:
+            self._keep_names(role)
+
+    def _files_to_pack(self, source: Source, base: Path) -> list[Path]:
+        spec = source.spec
+        if spec.is_url or spec.path.startswith("/"):
+            return []
+        try:
+            names = source.local_files(base)
+        except FileNotFoundError:
+            names = []
+        if names and all(os.path.normpath(name) in self._provided for name in names):
+            return []
+        if os.path.isdir(base / os.path.expanduser(spec.path)):
+            raise ManifestError(f"{source.field}.path: a folder is not packed. Name its files, as in data/*.jsonl.")
+        if not names and spec.is_local and self._all_is_here:
+            raise ManifestError(f"{source.field}.path: `{spec.path}` does not exist in {self._folder}. Correct it.")
+        return [base / name for name in names]
+
+    def _add_source(self, source: Source, files: list[Path], mark: str) -> None:
+        field = source.field.removeprefix("spec.")
+        prefix, packed = mark + re.sub(r"\W+", "-", field), mark + _key(files[0].name)
+        if len(files) == 1 and self._is_free(packed, files[0]):
+            self._add(field, packed, files[0])
         else:
             packed = f"{prefix}*"
             for number, file in enumerate(files):
                 self._add(field, f"{prefix}{number:04}-{_key(file.name)}", file)
-        self._set(f"{field}.path", packed)
-        if source.name is None and DataSource(path=packed).default_name != source.default_name:
-            self._set(f"{field}.name", source.default_name)
+        # The split has chosen the files, whose new names no longer say so.
+        self._set(
+            field, {key: value for key, value in source.spec.as_written().items() if key != "split"} | {"path": packed}
+        )
+
+    def _keep_names(self, role: Role) -> None:
+        """Metrics and rewards see a source's name, which comes from its path unless it is given."""
+        for index, source in enumerate(sources_of(self._job.spec.data, role)):
+            if sources_of(DataSpec.model_validate({role: self._sources(role)}), role)[index].name != source.name:
+                if not re.fullmatch(METRIC_NAME_PATTERN, source.name) or len(source.name) > MAX_NAME_LENGTH:
+                    raise ManifestError(f"{source.field}: packing would change its name. Give it a `name`.")
+                self._set(f"data.{role}[{index}].name", source.name)
+
+    def _sources(self, role: Role) -> list[Json]:
+        return list(self._document["spec"]["data"][role])
+
+    def add_chat_template(self) -> None:
+        name = self._job.spec.data.chat_template_file
+        if name and not name.startswith("/") and name not in self._provided:
+            file = self._folder / os.path.expanduser(name)
+            if self._all_is_here or os.path.isfile(file):
+                self._add("data.chatTemplate", _TEMPLATE_KEY, file)
+                self._set("data.chatTemplate", _TEMPLATE_KEY)
 
     def add_code(self, field: str, reference: str) -> None:
         module, _, attribute = reference.rpartition(":")
@@ -108,9 +149,11 @@ class _Packer:
             if module.endswith(".py") and self._all_is_here:
                 raise ManifestError(f"spec.{field}: `{module}` does not exist in {self._folder}. Correct it.")
             return  # an installed module
-        self._add_module(field, file)
-        if relative != _key(file.name):
-            self._set(field, f"{_key(file.name)}:{attribute}")
+        # In the working directory it would hide the module of that name, which in its own folder it does not.
+        key = _key(f"own_{file.name}" if file.parent != self._folder and _is_library(file.stem) else file.name)
+        self._add_module(field, key, file)
+        if relative != key:
+            self._set(field, f"{key}:{attribute}")
 
     def refuse_local_model(self, field: str, model: ModelSource) -> None:
         relative = model.path and not model.path.startswith("/")
@@ -140,20 +183,26 @@ class _Packer:
             **sections,
         }
 
-    def _add_module(self, field: str, file: Path) -> None:
+    def _add_module(self, field: str, key: str, file: Path) -> None:
         """With the modules beside it that it imports."""
-        key = _key(file.name)
         if not self._is_free(key, file):
             raise ManifestError(f"spec.{field}: two different files would be packed as {key}. Rename one of them.")
         if key in self._files:
             return
         self._add(field, key, file)
         for name in _imported_names(field, file, self._files[key]):
-            for folder in (self._folder, file.parent):
-                if name.startswith(".") or (folder / name / "__init__.py").is_file():
-                    raise self._package_error(field, name.lstrip(".") or file.parent.name)
-                if (folder / f"{name}.py").is_file() and f"{name}.py" not in self._provided:
-                    self._add_module(field, folder / f"{name}.py")
+            if name.startswith("."):
+                raise self._package_error(field, file.parent.name)
+            # As Python looks for it: the working directory, the libraries, and only then the file's own folder.
+            folders = [self._folder] if _is_library(name) else [self._folder, file.parent]
+            for folder in folders if f"{name}.py" not in self._provided else ():
+                if (folder / name / "__init__.py").is_file():
+                    raise self._package_error(field, name)
+                if (folder / f"{name}.py").is_file():
+                    self._add_module(field, f"{name}.py", folder / f"{name}.py")
+                    break
+                if not _is_library(name) and any((folder / name).glob("*.py")):
+                    raise self._package_error(field, name)
 
     def _is_free(self, key: str, file: Path) -> bool:
         taken = self._files.get(key)
@@ -174,6 +223,16 @@ class _Packer:
     def _package_error(field: str, name: str) -> ManifestError:
         fix = "Use single files, or install it with spec.packages or in spec.image."
         return ManifestError(f"spec.{field}: it needs the local package `{name}`, and folders are not packed. {fix}")
+
+
+def _expands_in_working_directory(source: DataSource) -> bool:
+    return not source.is_url and not source.path.startswith("/") and bool(re.search(r"[*?\[]|^\./?$", source.path))
+
+
+def _is_library(name: str) -> bool:
+    if name in sys.stdlib_module_names:
+        return True
+    return any(PathFinder.find_spec(name, [folder]) for folder in site.getsitepackages())
 
 
 def _key(name: str) -> str:

@@ -11,6 +11,7 @@ from rljob_api.errors import suggest
 from rljob_api.spec.base import FieldError, Section
 
 METRIC_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
+MAX_NAME_LENGTH = 63
 TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
 COLUMNS = (*TEXT_COLUMNS, "tools", "label")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
@@ -22,7 +23,10 @@ TEMPLATE_PART = re.compile(r"\{(?P<escaped>\{[^{}]*\})\}|(?<!\\boxed)\{(?P<colum
 class DataSource(Section):
     path: str = Field(min_length=1, max_length=2048, description="A hub name, URL, file, folder or glob.")
     name: str | None = Field(
-        None, max_length=63, pattern=METRIC_NAME_PATTERN, description="Its name in metrics. Left out: from the path."
+        None,
+        max_length=MAX_NAME_LENGTH,
+        pattern=METRIC_NAME_PATTERN,
+        description="Its name in metrics. Left out: from the path.",
     )
     subset: str | None = Field(None, max_length=256, description="A hub dataset's configuration.")
     split: str | None = Field(

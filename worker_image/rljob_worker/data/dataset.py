@@ -7,7 +7,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from rljob_worker.data.rows import Progress
 from rljob_worker.records import Example, Row, Tokens
 
 CACHE_VARIABLE = "RLJOB_DATA_CACHE"
+FILES = ("examples", "offsets", "counts", "warnings")
 _UNUSED_SECONDS = 30 * 86400
 _OFFSET = struct.Struct("<Q")
 
@@ -28,7 +29,7 @@ class Dataset:
     """`Dataset()` has no rows. A copy in another process of the same machine reads the same folder."""
 
     def __init__(self, folder: Path | None = None, fingerprint: str = "") -> None:
-        self._folder, self.fingerprint = folder, fingerprint
+        self.folder, self.fingerprint = folder, fingerprint
         self._length = 0
         self.counts: dict[str, int] = {}
         self.warnings: list[str] = []
@@ -42,7 +43,7 @@ class Dataset:
             self.warnings = json.loads((folder / "warnings").read_text())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._folder, self.fingerprint)
+        return Dataset, (self.folder, self.fingerprint)
 
     def __len__(self) -> int:
         return self._length
@@ -77,18 +78,22 @@ def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, i
     (folder / "warnings").write_text(json.dumps(notes.warnings()))
 
 
-def cached_folder(key: str, fill: Callable[[Path], None], progress: Progress) -> Path:
-    """One rank of a machine fills the folder while the others wait. A later run finds it there."""
+def cache_root() -> Path:
     root = Path(os.environ.get(CACHE_VARIABLE) or Path.home() / ".cache/rljob/data").absolute()
-    folder, lock = root / key, filelock.FileLock(root / f"{key}.lock")
-    try:
+    with _writing_to(root):
         root.mkdir(parents=True, exist_ok=True)
+    return root
+
+
+def cached_folder(key: str, fill: Callable[[Path], None], progress: Progress) -> Path:
+    """One process fills the folder while any others wait. A later run finds it there."""
+    root = cache_root()
+    folder, lock = root / key, filelock.FileLock(root / f"{key}.lock")
+    with _writing_to(root):
         while not lock.is_locked:
             with suppress(filelock.Timeout):
                 lock.acquire(timeout=1)
             progress("tokenizing the data")
-    except OSError as error:
-        raise DataError(f"cannot write to {root}: {error.strerror}. Set {CACHE_VARIABLE} to a folder.") from None
     partial = root / f"{key}.partial"
     try:
         if not folder.is_dir():
@@ -100,6 +105,14 @@ def cached_folder(key: str, fill: Callable[[Path], None], progress: Progress) ->
         shutil.rmtree(partial, ignore_errors=True)
         lock.release()
     return folder
+
+
+@contextmanager
+def _writing_to(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"cannot write to {root}: {error.strerror}. Set {CACHE_VARIABLE} to a folder.") from None
 
 
 def _remove_unused(root: Path) -> None:

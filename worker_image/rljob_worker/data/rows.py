@@ -78,6 +78,11 @@ class Rows:
         algorithm = spec.algorithm
         shapes = Shapes(spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel")
         before = self.counts["rows"]
+        self.notes.at("")
+        if source.ignores_split:
+            self.notes.add(
+                f"{source.field}.split: one file has no splits, so all of it is read. Remove it, or use limit."
+            )
         for index, (where, record) in enumerate(source.records()):
             if index % 1000 == 0:
                 progress(f"reading {where}")

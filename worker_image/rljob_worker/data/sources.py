@@ -1,10 +1,11 @@
 """Finds the files, or the hub dataset, that a source names, and streams their records."""
 
+import errno
 import glob
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -12,20 +13,17 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
-import fsspec
-
 from rljob_api.errors import suggest
 from rljob_api.spec.data import SUFFIXES, DataSource, DataSpec
 from rljob_worker.data.files import Records, read_file
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.shapes import KNOWN_COLUMNS
-from rljob_worker.data.values import ArrowRecord, plain
+from rljob_worker.outages import may_pass, wait_out
 
 Role = Literal["train", "eval"]
 
 # In order of preference, when a source names no split.
 _SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
-_ROWS_AT_ONCE = 10_000
 _DATASETS_FOLDER_MARKS = ("dataset_dict.json", "state.json")
 
 
@@ -40,35 +38,58 @@ class Source:
         """Each record with its file and line, in order."""
         return islice(self._records(), self.spec.limit)
 
+    @property
+    def ignores_split(self) -> bool:
+        """One file is read whole. The `datasets` library calls that its `train` split."""
+        path, split = self.spec.path.lower().removesuffix(".gz"), (self.spec.split or "train").lower()
+        return path.endswith(SUFFIXES) and not re.search(r"[*?\[]", path) and split != "train" and split not in path
+
+    def local_files(self, base: Path) -> list[str]:
+        """The files that a job which runs in `base` reads, in order. Raises FileNotFoundError if there are none."""
+        return self._files(_LocalFiles(base), os.path.expanduser(self.spec.path))
+
     def _records(self) -> Records:
         path = self.spec.path if self.spec.is_url else os.path.expanduser(self.spec.path)
         on_hub = not self.spec.is_url and not self.spec.is_local and not os.path.exists(path)
         saved = any(Path(path, mark).is_file() for mark in _DATASETS_FOLDER_MARKS)
         if on_hub or saved or (self.spec.subset and os.path.isdir(path)):
-            yield from self._from_datasets(path, saved)
+            from rljob_worker.data.library import read_with_datasets
+
+            yield from read_with_datasets(path, saved, self.spec, self.field, _SPLITS[self.role])
             return
         if self.spec.subset or self.spec.revision:
             raise DataError(f"{self.field}: subset and revision are for hub datasets, not for files. Remove them.")
         headers = {*KNOWN_COLUMNS, *(column.strip().lower() for column in self.spec.columns.values())}
+        if self.spec.is_url:
+            yield from self._downloaded_records(headers)
+            return
         with self._explained():
-            system: Any
-            system, root = fsspec.core.url_to_fs(path) if self.spec.is_url else (_LocalFiles(), path)
-            files = self._files(system, root)
-        for file in files:
-            shown = _without_secrets(system.unstrip_protocol(file)) if self.spec.is_url else file
-            with self._explained(), self._local(system, file) as local:
-                yield from read_file(local, shown, headers)
+            for file in self.local_files(Path()):
+                yield from read_file(Path(file), file, headers)
 
-    def _files(self, system: Any, root: str) -> list[str]:
-        if self.spec.path.startswith(("http://", "https://")) or system.isfile(root):
+    def _downloaded_records(self, headers: set[str]) -> Records:
+        import fsspec
+
+        def fetched(fetch: Callable[..., Any], *arguments: Any) -> Any:
+            return wait_out(self._explained()(lambda: fetch(*arguments)))
+
+        system, root = fetched(fsspec.core.url_to_fs, self.spec.path)
+        is_web = self.spec.path.startswith(("http://", "https://"))
+        for file in [root] if is_web else fetched(self._files, _StoredFiles(system), root):
+            with tempfile.TemporaryDirectory(prefix="rljob-download-") as folder:
+                fetched(system.get_file, file, f"{folder}/data")
+                yield from read_file(Path(folder, "data"), _without_secrets(system.unstrip_protocol(file)), headers)
+
+    def _files(self, place: "_LocalFiles | _StoredFiles", root: str) -> list[str]:
+        kind = place.kind(root)
+        if kind == "file":
             return [root]
-        folder = system.isdir(root)
-        found = sorted(filter(system.isfile, system.find(root) if folder else system.glob(root)), key=_natural)
-        if folder:
+        found = sorted(place.within(root) if kind else place.matching(root), key=_natural)
+        if kind:
             found = [file for file in found if _is_data(os.path.relpath(file, root))]
         if not found:
             raise FileNotFoundError
-        return self._of_split(found, root) if folder or self.spec.split else found
+        return self._of_split(found, root) if kind or self.spec.split else found
 
     def _of_split(self, files: list[str], root: str) -> list[str]:
         """A file belongs to the split that is a word of its name or folder, so held-out rows are never trained on."""
@@ -88,15 +109,6 @@ class Source:
         return [file for file in files if file not in held_out] or files
 
     @contextmanager
-    def _local(self, system: Any, file: str) -> Iterator[Path]:
-        if not self.spec.is_url:
-            yield Path(file)
-            return
-        with tempfile.TemporaryDirectory(prefix="rljob-download-") as folder:
-            system.get_file(file, f"{folder}/data")
-            yield Path(folder, "data")
-
-    @contextmanager
     def _explained(self) -> Iterator[None]:
         shown = _without_secrets(self.spec.path) if self.spec.is_url else self.spec.path
         try:
@@ -108,13 +120,13 @@ class Source:
         except Exception as error:
             status = getattr(error, "status", None)
             cause = f"HTTP status {status}" if status else getattr(error, "strerror", None) or type(error).__name__
-            if isinstance(error, PermissionError) or status in (400, 401, 403, 410):
+            if isinstance(error, PermissionError) or "Credentials" in cause or (status and not may_pass(status)):
                 raise DataError(f"{self.field}.path: {shown} may not be read ({cause}). Check its access.") from None
-            if not self.spec.is_url:
+            if not self.spec.is_url or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
             if isinstance(error, ValueError | ImportError):
                 raise DataError(f"{self.field}.path: cannot open {shown}: {error}") from None
-            # Not the user's fault, so that the job is tried again.
+            # Not the user's fault, so that it is waited for.
             raise ConnectionError(f"{self.field}.path: cannot download {shown}: {cause}.") from None
 
     def _where_to_look(self) -> str:
@@ -125,47 +137,41 @@ class Source:
         hint = suggest(self.spec.path, near)
         return hint if hint.startswith("Did") else "A relative path starts at the manifest's folder or at spec.files."
 
-    def _from_datasets(self, path: str, saved: bool) -> Records:
-        import datasets
 
-        from rljob_worker.data.parquet_file import check_size
-
-        spec = self.spec
-        try:
-            if saved:
-                found = datasets.load_from_disk(path)
-            else:
-                found = datasets.load_dataset(path, spec.subset, split=spec.split, revision=spec.revision)
-        except (FileNotFoundError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-            kind = "folder" if os.path.isdir(path) else "hub dataset (there is no such file or folder)"
-            raise DataError(f"{self.field}: cannot load {path} as a {kind}: {error}") from None
-        except Exception as error:
-            raise ConnectionError(
-                f"{self.field}.path: there is no file or folder {path}, and the hub did not give it: {error}"
-            ) from None
-        if isinstance(found, dict):
-            wanted = (spec.split,) if spec.split else (*_SPLITS[self.role], *(found if len(found) == 1 else ()))
-            split = next((name for name in wanted if name in found), None)
-            if split is None:
-                raise DataError(f"{self.field}.split: {path} has no `{wanted[0]}`. {suggest(wanted[0], found)}")
-            found = found[split]
-        for start in range(0, len(found), _ROWS_AT_ONCE):
-            some = found.select(range(start, min(start + _ROWS_AT_ONCE, len(found))))
-            check_size(some.with_format("arrow")[:], path, start)
-            for number, record in enumerate(some, start + 1):
-                yield f"{path}, row {number}", ArrowRecord(plain(record))
-
-
+@dataclass(frozen=True)
 class _LocalFiles:
     """fsspec's own does not follow links to folders, and mounted ConfigMaps are made of links."""
 
-    isfile, isdir = staticmethod(os.path.isfile), staticmethod(os.path.isdir)
+    base: Path = Path()
 
-    def find(self, folder: str) -> list[str]:
-        return self.glob(os.path.join(glob.escape(folder), "**"))
+    def kind(self, path: str) -> str | None:
+        full = os.path.join(self.base, path)
+        return "file" if os.path.isfile(full) else "directory" if os.path.isdir(full) else None
 
-    def glob(self, pattern: str) -> list[str]:
-        return glob.glob(pattern, recursive=True)
+    def within(self, folder: str) -> list[str]:
+        return self.matching(os.path.join(glob.escape(folder), "**"))
+
+    def matching(self, pattern: str) -> list[str]:
+        return [path for path in glob.glob(pattern, root_dir=self.base, recursive=True) if self.kind(path) == "file"]
+
+
+@dataclass(frozen=True)
+class _StoredFiles:
+    """Never fsspec's isfile or exists, which take an outage for a file that is not there."""
+
+    system: Any
+
+    def kind(self, path: str) -> str | None:
+        try:
+            return str(self.system.info(path)["type"])
+        except FileNotFoundError:
+            return None
+
+    def within(self, folder: str) -> list[str]:
+        return list(self.system.find(folder))
+
+    def matching(self, pattern: str) -> list[str]:
+        return [path for path, info in self.system.glob(pattern, detail=True).items() if info["type"] == "file"]
 
 
 def sources_of(data: DataSpec, role: Role) -> list[Source]:

@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.outages import may_pass
 from rljob_worker.records import Row, Sample
 from rljob_worker.rewards.outcome import Misuse, Outcome, outcomes_of
 from rljob_worker.rewards.pool import CONCURRENT_REQUESTS
@@ -82,7 +83,7 @@ class RewardService:
         answer = f"it answered {response.status} {content[:200].decode(errors='replace')!r}"
         if response.status in _FIXES:
             raise Misuse(f"{answer}. {_FIXES[response.status]}")
-        if response.status in (408, 425, 429) or response.status >= 500:
+        if may_pass(response.status):
             raise _TryAgain(answer, response.headers.get("Retry-After", ""))
         if response.status != 200:
             return [Outcome(error=answer)] * count
