@@ -240,6 +240,14 @@ def test_what_can_only_be_wrong_is_refused(record, settings, message):
         tokenized(record, **settings)
 
 
+def test_maps_in_the_templates_arguments_have_the_order_that_a_cluster_gives_them():
+    settings = {
+        "chatTemplate": "{{ more | tojson }}{{ messages[0].content }}",
+        "chatTemplateArgs": {"more": {"b": 1, "a": 2}},
+    }
+    assert tokenized(PAIR, "grpo", **settings) == ['<s>{"a": 2, "b": 1}Q']
+
+
 def test_a_split_of_one_file_is_warned_of(caplog):
     assert len(loaded({"path": write_lines("a.jsonl", [PAIR] * 2), "split": "train[:50%]"})[1]) == 2
     assert "spec.data.train[0].split: one file has no splits, so all of it is read" in caplog.text

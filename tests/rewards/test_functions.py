@@ -215,6 +215,12 @@ def test_trls_own_factories_work_unchanged():
     assert values(score(spec, ["abc", "abcd"])) == [[0, -0.5]]
 
 
+def test_maps_in_args_have_the_order_that_a_cluster_gives_them(caplog):
+    spec = function("def f(solution_str, parts): return list(parts) == ['a', 'b']", args={"parts": {"b": 1, "a": 2}})
+    assert values(score(spec, ["x"])) == [[1]]
+    assert "gets the keys of args.parts sorted" in caplog.text
+
+
 def test_a_file_may_be_named_by_its_path_and_import_its_neighbours():
     Path("my-rewards").mkdir()
     Path("my-rewards/helper.py").write_text("VALUE = 6")

@@ -10,7 +10,7 @@ from rljob_worker.data.conversations import as_plain_text, as_turns
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.template import job_template
 from rljob_worker.data.tools import tools_of
-from rljob_worker.data.values import by_lower_case, common_length
+from rljob_worker.data.values import as_on_a_cluster, by_lower_case, common_length
 from rljob_worker.records import Row, Text, Tokens
 
 # A key of tokenizer_config.json: how the job that produced this model wrote its rows.
@@ -23,7 +23,7 @@ def record_format(tokenizer: Any, data: DataSpec, all_verbatim: bool = False) ->
         tokenizer.chat_template = template
     tokenizer.init_kwargs[FORMAT_KEY] = {
         "apply_chat_template": data.apply_chat_template and not all_verbatim,
-        "chat_template_args": data.chat_template_args,
+        "chat_template_args": as_on_a_cluster(data.chat_template_args),
     }
 
 

@@ -37,8 +37,9 @@ def read_with_datasets(path: str, saved: bool, spec: DataSource, field: str, spl
 
 def _load(path: str, saved: bool, spec: DataSource, field: str) -> Any:
     on_hub = not os.path.isdir(path)
+    online = on_hub and not datasets.config.HF_HUB_OFFLINE
     # In an outage the library takes the newest revision in its cache, whichever was asked for.
-    outage = outage_now(path, "dataset") if on_hub and spec.revision else None
+    outage = outage_now(path, "dataset") if online and spec.revision else None
     try:
         if saved:
             return datasets.load_from_disk(path)
@@ -46,7 +47,7 @@ def _load(path: str, saved: bool, spec: DataSource, field: str) -> Any:
             return datasets.load_dataset(path, spec.subset, split=spec.split, revision=spec.revision)
     except Exception as error:
         # It reports most outages as a missing file.
-        outage = (outage_behind(error) or outage_now(path, "dataset")) if on_hub else None
+        outage = (outage_behind(error) or outage_now(path, "dataset")) if online else None
         if not outage:
             if not isinstance(error, _REFUSALS):
                 raise

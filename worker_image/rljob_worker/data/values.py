@@ -49,6 +49,11 @@ def structured(cell: Any) -> Any:
     return cell
 
 
+def as_on_a_cluster(settings: dict[str, Any]) -> dict[str, Any]:
+    """The API server sorts every map by its keys, so a local run does too."""
+    return dict(json.loads(json.dumps(settings, sort_keys=True)))
+
+
 def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item, keep) for key, item in value.items() if item is not None or key in keep}

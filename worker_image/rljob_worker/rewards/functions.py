@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from rljob_worker.data.values import by_lower_case, structured
+from rljob_worker.data.values import as_on_a_cluster, by_lower_case, structured
 from rljob_worker.rewards.binding import TRL, VERL, Binding, Parameters
 from rljob_worker.rewards.outcome import Misuse, Outcome, finite_numbers, outcome_of, outcomes_of
 from rljob_worker.user_code import describe_error, load_attribute
@@ -35,6 +35,9 @@ class UserFunction:
         warn: Callable[[str], None],
     ) -> None:
         function = load_attribute(reference, f"{field}.function")
+        written, args = args, as_on_a_cluster(args)
+        for name in (name for name in args if str(args[name]) != str(written[name])):
+            warn(f"gets the keys of args.{name} sorted, as on a cluster. If their order matters, use a list.")
         if callable(function) and Parameters(function, args).is_factory:
             function, args = _made_by(function, args), {}
         if inspect.isclass(function) or not callable(function):
