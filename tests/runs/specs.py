@@ -26,6 +26,10 @@ PPO = GRPO | {"algorithm": {"name": "ppo", "klCoefficient": 0.05}}
 TWO_PODS = {"allocation": "d2", "trainer": {"devicesPerPod": 1}}
 
 
+def kubernetes_object(kind, name, **sections):
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **sections}
+
+
 def hold_before(job, folder, step):
     """Lets the job run until it is about to take this step."""
     (folder / "hold").write_text(str(step))

@@ -10,33 +10,16 @@ from contextlib import suppress
 import pytest
 import torch
 
-from rljob.local.command import run_manifest
 from rljob.local.devices import Devices
 from rljob.local.surroundings import environment, working_directory
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.lifecycle import WorkerId
 from rljob_api.manifest import load_manifest
 from rljob_api.plan import make_plan
-from tests.runs.specs import GRPO, SFT, assert_no_process_left, checkpoints_of, release, weights_of
+from tests.runs.specs import GRPO, SFT, assert_no_process_left, checkpoints_of, kubernetes_object, release, weights_of
 from tests.support.cluster.waiting import wait_for
-from tests.support.jobs import ForkedWorker, manifest_of, read_rows, start_job, write_manifest
+from tests.support.jobs import manifest_of, read_rows, start_job, write_manifest
 from tests.support.manifests import rljob
-
-
-@pytest.fixture
-def run(folder, monkeypatch, capsys):
-    """The command, but for its workers' imports. It gives what was printed."""
-    monkeypatch.chdir(folder)
-
-    def run(*documents, output=None, overrides=()):
-        run_manifest(load_manifest(write_manifest(folder, *documents), overrides), output, starter=ForkedWorker)
-        return capsys.readouterr().out
-
-    return run
-
-
-def kubernetes_object(kind, name, **sections):
-    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, **sections}
 
 
 def test_it_trains_shows_samples_and_then_says_that_it_has_finished(folder):

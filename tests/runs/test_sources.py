@@ -28,8 +28,9 @@ def cache(folder, monkeypatch):
     return folder / "cache"
 
 
-def fetch(output="output", rehearsal=False, **source):
-    spec = parse_job(manifest_of(SFT | {"models": {"actor": source}, "rehearsal": rehearsal})).spec
+def fetch(output="output", rehearsal=False, resume_from=None, **source):
+    fields = {"models": {"actor": source}, "rehearsal": rehearsal, "resumeFrom": resume_from}
+    spec = parse_job(manifest_of(SFT | fields)).spec
     places = {"output": output, "scratch": "scratch", "outcome_file": "", "spec_file": ""}
     assignment = Assignment(role="trainer", job_name="job", job_uid="uid", job_outputs={"earlier": "earlier"}, **places)
     sources = ModelSources(assignment, spec, OutputFolder(assignment, spec, Ranks()), Ranks(), Reporter())
@@ -49,6 +50,7 @@ def test_offline_a_restart_gets_the_revision_of_the_first_start(cache, model):
     publish(cache, model, NEW)
     assert fetch(path="team/tiny").name == OLD
     assert fetch("another-job", path="team/tiny").name == NEW
+    assert fetch("going-on", resume_from={"path": "output"}, path="team/tiny").name == OLD
 
 
 def test_a_rehearsal_needs_no_weights_and_no_job_starts_from_one(folder, model):

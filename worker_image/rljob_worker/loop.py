@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rljob_api.errors import ManifestError
 from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.context import Context
 from rljob_worker.engines.base import Engine
@@ -13,6 +14,7 @@ from rljob_worker.hooks import Hook
 from rljob_worker.journal import Journal, as_json
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.profiling import profiled
+from rljob_worker.provenance.lineage import Lineage
 from rljob_worker.reporting import Preempted
 from rljob_worker.trainer import Trainer
 
@@ -27,6 +29,7 @@ class Loop:
     before_step: Hook
     engines: dict[str, Engine]  # the trained ones
     checkpoints: Checkpoints
+    lineage: Lineage
     output: OutputFolder
     export: Callable[[str], None]  # writes the actor to this folder of the output
 
@@ -75,10 +78,14 @@ class Loop:
     def _checkpoint(self) -> None:
         extra = {"feed": self.feed.state(), "trainer": self.trainer.state(), "unlogged": self.unlogged}
         with self.context.stats.timed("checkpoint"):
-            self.checkpoints.save(self.step, self.engines, extra)
+            self.checkpoints.save(self.step, self.engines, extra | {"lineage": self.lineage.state()})
 
     def _restore(self) -> None:
         self.step, extra = self.checkpoints.restore(self.engines)
+        if self.step > self.context.scheduled_steps and self.context.spec.steps is None:
+            problem = f"they end at step {self.context.scheduled_steps}, and the checkpoint is of step {self.step}"
+            raise ManifestError(f"spec.epochs: {problem}. They count from the start of the first job, so raise them.")
+        self.lineage.begin(self.step, extra.get("lineage"))
         self.unlogged = extra.get("unlogged", {"metrics": {}, "samples": []})
         if extra:
             self.feed.load_state(extra["feed"])

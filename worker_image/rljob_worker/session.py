@@ -23,6 +23,9 @@ from rljob_worker.models import Models
 from rljob_worker.output.end_tokens import taught_end_tokens
 from rljob_worker.output.export import Exporter
 from rljob_worker.output.folder import OutputFolder
+from rljob_worker.provenance.code import code_files, code_identity
+from rljob_worker.provenance.lineage import Lineage
+from rljob_worker.provenance.survey import survey
 from rljob_worker.ranks import Ranks
 from rljob_worker.replay import Replay
 from rljob_worker.reporting import Reporter
@@ -49,12 +52,14 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         with downloading("reading the data", ranks, reporter):
             data = load_data(spec, tokenizer, context_tokens, reporter.progress)
         schedule = Schedule(data.train, spec)
+        code = code_identity(code_files(spec))
         check_rewards(spec.rewards, data.first_row)
         context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
 
         models = Models.load(spec, plan, sources, ranks, reporter)
+        lineage = Lineage(survey(spec, plan, sources, data, code, ranks, reporter), plan, output, reporter)
         trainer = Trainer(context, algorithm, models)
         feed: Feed = DataFeed(context, schedule)
         evaluation: Evaluation = LossEvaluation(context, data.eval, trainer)
@@ -80,7 +85,17 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
         Loop(
-            context, feed, trainer, evaluation, journal, hooks.before_step, models.trained, checkpoints, output, export
+            context,
+            feed,
+            trainer,
+            evaluation,
+            journal,
+            hooks.before_step,
+            models.trained,
+            checkpoints,
+            lineage,
+            output,
+            export,
         ).run()
         output.finish()
 

@@ -86,11 +86,19 @@ class ModelSources:
         return Path(self._assignment.scratch, "models", hashlib.sha256(key.encode()).hexdigest()[:16])
 
     def _pin(self, source: ModelSource, field: str) -> str:
-        """The commit that the revision meant when the job first asked."""
+        """The commit that the revision meant when the job first asked, or the job whose checkpoint it goes on from."""
         key, pinned = f"{source.path}@{source.revision or 'main'}", self._output.record.revisions
         if key not in pinned:
-            self._output.update_record(revisions={**pinned, key: from_hub(source, field, [CONFIG]).name})
+            commit = self._inherited_revisions().get(key) or from_hub(source, field, [CONFIG]).name
+            self._output.update_record(revisions={**pinned, key: commit})
         return self._output.record.revisions[key]
+
+    def _inherited_revisions(self) -> dict[str, str]:
+        if not (choice := self._spec.resume_from):
+            return {}
+        with usable("spec.resumeFrom.path", choice.path):
+            record = read_record(Store(choice.path))
+        return record.revisions if record else {}
 
 
 def _identity(source: ModelSource) -> tuple[str | None, ...]:

@@ -33,6 +33,8 @@ def run_manifest(
         with LocalRun(manifest, placed, verbose, starter) as run:
             if run.start.finished:
                 print(f"{run.job.name} has already finished. To train it again, remove {short_path(placed.output)}.")
+                for warning in run.start.warnings:
+                    print(printable(f"warning: {warning}"))
             else:
                 _follow(run, verbose)
             print(f"\n{summarize(run.store, run.spec.rehearsal)}", flush=True)

@@ -18,6 +18,7 @@ class Placed:
     job: RLJob
     output: str
     job_outputs: dict[str, str]  # of the jobs that it starts from
+    followers: list[str]  # the output folders of the file's jobs that start from it, also through others
 
 
 def place_jobs(manifest: Manifest, output: str | None) -> list[Placed]:
@@ -43,7 +44,15 @@ def place_jobs(manifest: Manifest, output: str | None) -> list[Placed]:
             name: folders.get(name) or _earlier(name, field, job, beside) for name, field in needs[job.name].items()
         }
 
-    return [Placed(jobs[name], folders[name], outputs_for(jobs[name])) for name in order if name in jobs]
+    def followers_of(first: str) -> list[str]:
+        chain = [first]
+        for name in order:
+            chain += [name] if needs.get(name, {}).keys() & chain else []
+        return [folders[name] for name in chain[1:]]
+
+    return [
+        Placed(jobs[name], folders[name], outputs_for(jobs[name]), followers_of(name)) for name in order if name in jobs
+    ]
 
 
 def _folder_name(name: str, job: RLJob) -> str:

@@ -55,7 +55,7 @@ class LocalRun:
         with ExitStack() as stack:
             stack.enter_context(only_run_in(self.home))
             with usable("--output", self.store.location):
-                self.start = begin(self.store, self._manifest, self.job)
+                self.start = begin(self.store, self._manifest, self._placed)
             phase = Phase.SUCCEEDED if self.start.finished else Phase.PENDING
             self.status = JobStatus(phase=phase, attempt=self.start.attempt, output_uri=self.store.location)
             self._scratch = Path(stack.enter_context(_scratch_folder(self.start.uid)))

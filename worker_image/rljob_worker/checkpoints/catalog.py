@@ -10,8 +10,8 @@ from pydantic import ValidationError
 from rljob_api.errors import UserError
 from rljob_api.protocol import Message
 from rljob_worker.output.record import CHECKPOINTS
-from rljob_worker.output.store import CHUNK_BYTES, Store
-from rljob_worker.weights.manifest import Checksum, FileEntry
+from rljob_worker.output.store import Store
+from rljob_worker.weights.manifest import FileEntry
 
 FORMAT_VERSION = 1
 COMMIT = "checkpoint.json"
@@ -67,15 +67,11 @@ class Checkpoint:
 
     def check_file(self, store: Store, name: str, expected: FileEntry, progress: Callable[[], None]) -> None:
         """Storage that is out of reach is not damage, so its errors pass through."""
-        checksum = Checksum()
         try:
-            with store.reading(f"{self.folder}/{name}") as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    checksum.update(chunk)
-                    progress()
+            found = store.describe(f"{self.folder}/{name}", progress)
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
-        if checksum.entry != expected:
+        if found != expected:
             raise Damaged(f"{name} is not what was written")
 
     def remove(self, store: Store) -> None:

@@ -107,7 +107,7 @@ class Checkpoints:
             if state["positionDependsOn"][field] != value:
                 raise UserError(
                     f"spec.{field}: has changed since the checkpoint of step {checkpoint.step} in {store.location}, "
-                    "so a resume would skip or repeat rows. Put it back, or start a new job from an exported model.",
+                    f"so a resume would skip or repeat rows. Put it back. {self._output.how_to_start_over}",
                     "DataChanged",
                 )
         tensors = {name: engine.state() for name, engine in engines.items()}

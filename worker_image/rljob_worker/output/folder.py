@@ -46,6 +46,12 @@ class OutputFolder:
         assert self._record
         return self._claim.record if self._claim else self._record
 
+    @property
+    def how_to_start_over(self) -> str:
+        """For a refusal of the checkpoint in `history`."""
+        way = "remove that folder, or make a new job" if self.history is self.store else "remove spec.resumeFrom"
+        return f"To train from the start instead, {way}."
+
     def update_record(self, **fields: Any) -> None:
         if self._claim:
             self._claim.update(**fields)

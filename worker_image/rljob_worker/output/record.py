@@ -1,4 +1,4 @@
-"""job.json: whose output folder this is, which attempt may write it, and what was pinned at the first start."""
+"""job.json: whose output folder this is, which attempt may write it, and what the run is made from."""
 
 import secrets
 import threading
@@ -12,6 +12,7 @@ from rljob_api.protocol import Assignment, Message
 from rljob_api.spec import RLJobSpec
 from rljob_worker.output.lines import METRICS, SAMPLES
 from rljob_worker.output.store import Store
+from rljob_worker.provenance.inputs import Change, Inputs
 
 RECORD = "job.json"
 MODEL = "model"
@@ -28,6 +29,9 @@ class JobRecord(Message):
     writer: str = ""
     rehearsal: bool = False
     revisions: dict[str, str] = Field(default_factory=dict)  # the commit of each hub model
+    made_from: Inputs | None = None  # None until training begins, and in a folder of release 0.1.0
+    resumed_from: str | None = None  # the UID of the job whose checkpoint it went on from
+    changes: list[Change] = Field(default_factory=list)
     checkpoint_step: int | None = None
     finished: bool = False
 

@@ -13,6 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rljob_api.errors import UserError
+from rljob_worker.weights.manifest import Checksum, FileEntry
 
 CHUNK_BYTES = 8 << 20
 
@@ -39,6 +40,9 @@ class Store:
     def exists(self, name: str) -> bool:
         return bool(self._fs.exists(self._path(name)))
 
+    def is_file(self, name: str) -> bool:
+        return (self.local / name).is_file() if self.local else bool(self._fs.isfile(self._path(name)))
+
     def children(self, name: str = "") -> list[str]:
         try:
             paths = self._fs.ls(self._path(name), detail=False)
@@ -59,6 +63,14 @@ class Store:
 
     def reading(self, name: str) -> BinaryIO:
         return open(self._path(name), "rb") if self.local else self._fs.open(self._path(name), "rb")
+
+    def describe(self, name: str, progress: Callable[[], None] = lambda: None) -> FileEntry:
+        checksum = Checksum()
+        with self.reading(name) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                checksum.update(chunk)
+                progress()
+        return checksum.entry
 
     @contextmanager
     def writing(self, name: str, only_if_new: bool = False) -> Iterator[BinaryIO]:

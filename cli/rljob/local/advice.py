@@ -1,0 +1,73 @@
+"""Why an output folder cannot be used again, with the ways out that work for this job."""
+
+import json
+import re
+import shlex
+from itertools import count
+from pathlib import PurePath
+from typing import Any
+
+from rljob.local.order import Placed
+from rljob.local.settings import FILE_PREFIX
+from rljob_api.manifest import Manifest
+from rljob_api.spec import RLJobSpec
+from rljob_worker.output.store import Store
+from rljob_worker.provenance.inputs import listed
+
+# After a change of these, a checkpoint no longer fits the rows, the models or the algorithm.
+_BOUND_TO_CHECKPOINTS = re.compile(
+    r"spec\.(batchSize|rehearsal|data\.(?!eval|shuffle)|algorithm\.(name|calls|rows)"
+    r"|models\.(actor|critic)\.(path|revision|fromJob|lora|randomWeights))"
+)
+
+
+def other_settings(
+    manifest: Manifest, placed: Placed, old: dict[str, Any], changes: list[str], finished: bool, saved: int
+) -> str:
+    """`saved` is the step of the folder's newest checkpoint."""
+    described = [
+        field if isinstance(old.get(field, {}), dict) else f"{field} (was {json.dumps(old[field])})"
+        for field in changes
+    ]
+    lines = [
+        f"{placed.output} holds {'a finished' if finished else 'an unfinished'} run with other settings: "
+        f"{listed(described)}."
+    ]
+    if saved and _can_go_on(placed.job.spec, old, changes, saved):
+        lines.append(f"To go on from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed)}")
+    return "\n".join([*lines, f"To keep it as it is, undo the change. {_how_to_start_over(placed)}"])
+
+
+def other_inputs(placed: Placed, replaced: list[str]) -> str:
+    return (
+        f"{placed.output} holds a run that was made from other inputs. These have changed since: {listed(replaced)}.\n"
+        f"To keep it as it is, put them back. {_how_to_start_over(placed)}"
+    )
+
+
+def _how_to_start_over(placed: Placed) -> str:
+    stale = [folder for folder in placed.followers if Store(folder).children()]
+    return f"To start over, choose another --output, or remove: {shlex.join([placed.output, *stale])}"
+
+
+def _can_go_on(spec: RLJobSpec, old: dict[str, Any], changes: list[str], saved: int) -> bool:
+    files = [PurePath(field.removeprefix(FILE_PREFIX)) for field in changes if field.startswith(FILE_PREFIX)]
+    other_rows = any(file.match(source.path) for file in files for source in spec.data.train if source.path != ".")
+    long_enough = (
+        spec.steps >= saved
+        if spec.steps
+        else "spec.steps" not in old and (spec.epochs or 1) >= old.get("spec.epochs", 1)
+    )
+    return long_enough and not other_rows and not any(map(_BOUND_TO_CHECKPOINTS.match, changes))
+
+
+def _how_to_go_on(manifest: Manifest, placed: Placed) -> str:
+    """A job never writes to the folder that it goes on from, so it needs another."""
+    free = next(folder for number in count(2) if not Store(folder := f"{placed.output}-{number}").children())
+    if len(manifest.jobs) > 1:  # --set and --output would apply to all of them
+        return f"move it to {free}, and give {placed.job.name} this in the manifest: resumeFrom: {_resume_from(free)}"
+    return f"add: {shlex.join(['--output', free, '--set', f'resumeFrom={_resume_from(placed.output)}'])}"
+
+
+def _resume_from(folder: str) -> str:
+    return f"{{path: {json.dumps(folder, ensure_ascii=False)}}}"
