@@ -14,7 +14,7 @@ from rljob_api.errors import ManifestError, UserError
 from rljob_api.status import Phase
 from tests.runs.specs import GRPO, SFT, TWO_PODS, checkpoints_of, kubernetes_object, weights_of
 from tests.support.jobs import manifest_of, read_rows, run_job, write_rows
-from tests.support.tiny import tiny_model
+from tests.support.tiny import CHAT_TEMPLATE, tiny_model
 
 slow = pytest.mark.slow
 SHORT = {"steps": 2, "checkpoint": {"everySteps": 1}}
@@ -180,7 +180,8 @@ def test_after_a_chains_first_job_is_retrained_the_later_ones_are_not_finished(f
 
 def test_a_finished_run_answers_only_for_the_same_weights_and_rows_and_names_edited_code(folder, run):
     spec = SFT | {"steps": 1, "models": {"actor": {"path": "./base"}}}
-    spec["data"] = spec["data"] | {"eval": [{"path": "held/*.jsonl"}]}
+    spec["data"] = spec["data"] | {"eval": [{"path": "held/*.jsonl"}], "chatTemplate": "own.jinja"}
+    (folder / "own.jinja").write_text(CHAT_TEMPLATE)
     tiny_model(folder / "base")
     (folder / "held").mkdir()
     write_rows(folder / "held/a.jsonl", [{"text": "a"}])

@@ -10,9 +10,8 @@ from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.context import Context
 from rljob_worker.data.dataset import Dataset
-from rljob_worker.data.loading import load_data
 from rljob_worker.data.schedule import Schedule
-from rljob_worker.downloads import downloading
+from rljob_worker.data.sharing import load_shared_data
 from rljob_worker.evaluation import Evaluation, LossEvaluation, RewardEvaluation
 from rljob_worker.feeds import DataFeed, Feed, SampleFeed
 from rljob_worker.hooks import Hooks
@@ -20,6 +19,7 @@ from rljob_worker.journal import Journal
 from rljob_worker.loop import Loop
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
 from rljob_worker.models import Models
+from rljob_worker.outages import waiting_out_outages
 from rljob_worker.output.end_tokens import taught_end_tokens
 from rljob_worker.output.export import Exporter
 from rljob_worker.output.folder import OutputFolder
@@ -41,7 +41,7 @@ from rljob_worker.trainer import Trainer
 
 def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter) -> None:
     plan = make_plan(spec)
-    with ExitStack() as stack:
+    with waiting_out_outages(reporter), ExitStack() as stack:
         output = stack.enter_context(closing(OutputFolder(assignment, spec, ranks, reporter)))
         sources = ModelSources(assignment, spec, output, ranks, reporter)
         actor = spec.models.actor
@@ -49,8 +49,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         tokenizer = load_tokenizer(folder, actor.trust_remote_code)
 
         context_tokens = context_length(load_config(folder, actor.trust_remote_code))
-        with downloading("reading the data", ranks, reporter):
-            data = load_data(spec, tokenizer, context_tokens, reporter.progress)
+        data = load_shared_data(spec, tokenizer, context_tokens, ranks, reporter)
         schedule = Schedule(data.train, spec)
         code = code_identity(code_files(spec))
         check_rewards(spec.rewards, data.first_row)
@@ -84,19 +83,8 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
-        Loop(
-            context,
-            feed,
-            trainer,
-            evaluation,
-            journal,
-            hooks.before_step,
-            models.trained,
-            checkpoints,
-            lineage,
-            output,
-            export,
-        ).run()
+        parts = context, feed, trainer, evaluation, journal, hooks.before_step, models.trained
+        Loop(*parts, checkpoints, lineage, output, export).run()
         output.finish()
 
 
