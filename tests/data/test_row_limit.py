@@ -12,7 +12,9 @@ import pytest
 
 from rljob_api.errors import UserError
 from rljob_worker.data import parquet_file, row_limit
-from tests.data.helpers import understood
+from rljob_worker.data.loading import load_data
+from tests.data.helpers import spec_for, understood
+from tests.support.tiny import tiny_tokenizer
 
 MIB = 1 << 20
 # Each file's start, what it then repeats, and the line of its endless row.
@@ -67,6 +69,16 @@ def test_the_limit_is_on_each_row_and_not_on_their_sum(name, monkeypatch):
     assert [row["prompt"] for row in understood(write(name, texts))] == texts
     with pytest.raises(UserError, match=r"(line [23]|row 2): a row is larger than 1 MiB"):
         understood(write(name, ["a", "b" * (MIB + 100), "c"]))
+
+
+def test_a_row_far_beyond_the_context_is_dropped_without_tokenizing_all_of_it(monkeypatch):
+    tokenizer, sizes = tiny_tokenizer(), []
+    call = type(tokenizer).__call__
+    monkeypatch.setattr(
+        type(tokenizer), "__call__", lambda *given, **named: sizes.append(len(given[1])) or call(*given, **named)
+    )
+    data = load_data(spec_for(write("a.jsonl", ["a", "b" * (MIB - 100)])), tokenizer, 512)
+    assert (data.counts["rows"], data.counts["dropped"], max(sizes)) == (1, 1, MIB // 2)
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -111,7 +111,7 @@ class Chat:
                 self._notes.add(problem)
             if keys := [key for key in further_keys(message) if not self._template.reads(key)]:
                 self._notes.add("the chat template does not read these keys of a message: {names}.", *keys)
-            if any(message.get(key) is not None and as_flag(message[key]) is None for key in LOSS_FLAGS):
+            if any(as_flag(message[key]) is None for key in message.keys() & LOSS_FLAGS):
                 self._notes.add("a turn's weight is neither 0 nor 1, and counts as 1.")
         names = (str(function_of(tool).get("name", "")) for tool in arguments.get("tools") or ())
         if arguments.get("tools") and not (self._template.reads("tools") and all(name in text for name in names)):

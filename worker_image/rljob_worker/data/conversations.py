@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from rljob_worker.data.problems import BadRow
-from rljob_worker.data.tools import call_turn
+from rljob_worker.data.tools import AS_TEXT, call_turn
 from rljob_worker.data.values import as_flag, as_text, by_lower_case, common_length, structured
 from rljob_worker.records import Conversation, Text
 
@@ -47,7 +47,7 @@ def is_request(value: Any) -> bool:
 
 def has_loss(message: dict[str, Any]) -> bool:
     return message["role"] == "assistant" and all(
-        as_flag(message.get(key)) is not off for key, off in LOSS_FLAGS.items()
+        as_flag(message[key]) is not LOSS_FLAGS[key] for key in message.keys() & LOSS_FLAGS
     )
 
 
@@ -56,7 +56,9 @@ def as_turns(text: Text, role: str) -> Conversation:
 
 
 def as_plain_text(text: Text) -> str:
-    return text if isinstance(text, str) else "\n\n".join(message["content"] for message in text if message["content"])
+    if isinstance(text, str):
+        return text
+    return "\n\n".join(filter(None, (message.get(AS_TEXT, message["content"]) for message in text)))
 
 
 def assistant_turns(messages: Conversation) -> list[int]:

@@ -12,15 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.data.conversations import as_plain_text
 from rljob_worker.data.dataset import Dataset, cached_folder, write_dataset
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder, record_format
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.rows import Progress, Rows, check_answers, no_progress
 from rljob_worker.data.schedule import left_out_of_epoch
+from rljob_worker.data.shapes import replies_of
 from rljob_worker.data.sources import Source, sources_of
 from rljob_worker.records import Example, Row, Tokens
 
 log = logging.getLogger(__name__)
+
+_LONG_TEXT = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class _Tokenizing:
         for name in ("dropped", "truncated"):
             if dataset.counts[name]:
                 self.warnings.append(f"{field}: {name} {dataset.counts[name]} rows over {self._limit_in_words}.")
+        if dataset.counts["bad"]:
+            self.warnings.append(f"{field}: dropped {dataset.counts['bad']} bad rows. `rljob data` shows the first.")
         self.warnings += dataset.warnings
         return dataset
 
@@ -126,6 +132,9 @@ class _Tokenizing:
         for row in rows:
             if row.id % 1000 == 0:
                 self._progress(f"tokenizing {row.where}")
+            if self._overlong == "drop" and self._is_far_too_long(row):
+                counts["dropped"] += 1
+                continue
             encoder.notes.at(row.where)
             try:
                 sequences = self._encode(row, encoder)
@@ -147,13 +156,19 @@ class _Tokenizing:
             yield Example(row, sequences)
         counts["bad"] = rows.counts["bad"]
 
+    def _is_far_too_long(self, row: Row) -> bool:
+        """Told from the start of its text, because a tokenizer takes about a hundred times a text's size in memory."""
+        texts = map(as_plain_text, (row.prompt, *(reply or "" for reply in replies_of(row, self._kind))))
+        starts = (text[:_LONG_TEXT] for text in texts if len(text) > _LONG_TEXT)
+        sizes = (len(self._tokenizer(start, verbose=False)["input_ids"]) for start in starts)
+        return self._limit is not None and any(size > 2 * self._limit for size in sizes)
+
     def _encode(self, row: Row, encoder: Encoder) -> tuple[Tokens, ...]:
         if self._kind == "prompt":
             if not (prompt := encoder.prompt(row)).ids:
                 raise BadRow("its prompt has no tokens. Fill it in, or remove the row.")
             return (prompt,)
-        replies = (row.completion,) if self._kind == "completion" else (row.chosen, row.rejected)
-        sequences = tuple(encoder.completed(row, reply or "") for reply in replies)
+        sequences = tuple(encoder.completed(row, reply or "") for reply in replies_of(row, self._kind))
         if not all(any(sequence.loss_mask) for sequence in sequences):
             raise BadRow("has no token to learn from. Fill it in, or remove the row.")
         return sequences

@@ -13,7 +13,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
-from rljob_worker.data.shapes import Shapes, as_understood
+from rljob_worker.data.shapes import Shapes, as_understood, replies_of
 from rljob_worker.data.sources import Source
 from rljob_worker.data.tools import AS_TEXT
 from rljob_worker.data.values import as_flag, by_lower_case
@@ -112,8 +112,7 @@ class Rows:
         return True
 
     def _note_unused_columns(self, row: Row) -> None:
-        replies = {"prompt": [], "completion": [row.completion], "pair": [row.chosen, row.rejected]}[self._kind]
-        if names := list(unused_columns(row, replies)):
+        if names := list(unused_columns(row, replies_of(row, self._kind))):
             fix = "Text that the model should see goes into data.promptTemplate, as {column}."
             self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
 

@@ -216,6 +216,11 @@ def _like(prompt: Text, reply: Text | None) -> Text | None:
     return as_turns(reply, "assistant") if isinstance(prompt, list) and reply is not None else reply
 
 
+def replies_of(row: Row, kind: RowKind) -> list[Text | None]:
+    """What the algorithm trains on after the prompt."""
+    return {"prompt": [], "completion": [row.completion], "pair": [row.chosen, row.rejected]}[kind]
+
+
 def as_understood(row: Row) -> dict[str, Any]:
     """What a row means, the same for every way of writing its file."""
     parts = {name: getattr(row, name) for name in ("prompt", "completion", "chosen", "rejected", "answer")}
