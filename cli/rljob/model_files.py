@@ -7,6 +7,7 @@ from typing import Any
 
 from rljob_api.manifest import Manifest
 from rljob_api.spec.models import ModelSource
+from rljob_api.vocabulary import Vocabulary
 
 
 def find_model_folder(manifest: Manifest, source: ModelSource) -> Path | None:
@@ -29,9 +30,30 @@ def read_config(file: Path) -> dict[str, Any] | None:
     return config if isinstance(config, dict) else None
 
 
-def find_config(manifest: Manifest, source: ModelSource) -> dict[str, Any] | None:
+def find_config_file(manifest: Manifest, source: ModelSource) -> Path | None:
+    """A job in the same file will produce a model like the one that it starts from."""
+    jobs = {job.name: job for job in manifest.jobs}
+    while source.from_job and (earlier := jobs.pop(source.from_job, None)):
+        source = earlier.spec.models.actor
     folder = find_model_folder(manifest, source)
-    return read_config(folder / "config.json") if folder else None
+    return folder / "config.json" if folder and os.path.isfile(folder / "config.json") else None
+
+
+def find_config(manifest: Manifest, source: ModelSource) -> dict[str, Any] | None:
+    file = find_config_file(manifest, source)
+    return read_config(file) if file else None
+
+
+def read_vocabulary(folder: Path) -> Vocabulary | None:
+    """None without a tokenizer.json. The trainer checks a tokenizer of any kind."""
+    tokenizer, settings = (read_config(folder / name) or {} for name in ("tokenizer.json", "tokenizer_config.json"))
+    try:
+        ordinary = tokenizer["model"]["vocab"]  # by token, or for Unigram a list
+        added = {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or ()}
+        ids = ordinary.values() if isinstance(ordinary, dict) else range(len(ordinary))
+        return Vocabulary.of(ids, added.values(), [added.get(str(settings.get("eos_token")))])
+    except (KeyError, TypeError):
+        return None
 
 
 def _cached_snapshot(name: str, revision: str) -> Path:

@@ -4,8 +4,6 @@ import glob
 from collections.abc import Iterator
 from pathlib import Path
 
-from rljob.model_files import find_config
-from rljob_api.backends import check_divisible
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
 from rljob_api.plan import make_plan
@@ -13,10 +11,7 @@ from rljob_api.spec import RLJob
 
 
 def inspect_files(manifest: Manifest, job: RLJob) -> list[str]:
-    """Problems here that a cluster may not have, since it has its own volumes and ConfigMaps.
-
-    A layout that does not fit a local or cached model is wrong anywhere, and raises.
-    """
+    """Problems here that a cluster may not have, since it has its own volumes and ConfigMaps."""
     config_maps = manifest.objects("ConfigMap")
     laid_out = {
         key
@@ -29,9 +24,6 @@ def inspect_files(manifest: Manifest, job: RLJob) -> list[str]:
         for field, path, fix in _local_paths(job)
         if not _exists(path, manifest.folder, laid_out)
     ]
-    for replica in make_plan(job.spec).replicas:
-        if replica.trained and (config := find_config(manifest, replica.model)):
-            check_divisible(replica.field, replica.layout, config)
     return list(dict.fromkeys(missing))
 
 

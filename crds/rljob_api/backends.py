@@ -32,7 +32,9 @@ _DEEPSPEED_RESERVED = {
     "data_types": "the model's dtype",
 }
 _DEFAULT_ZERO_STAGE = 1
-_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "n_head", "n_heads")
+_SIZES = range(1, 257)
+_KEY_HEADS = "num_key_value_heads"
+_HEAD_COUNTS = ("num_attention_heads", _KEY_HEADS, "n_head", "n_heads")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
 
 
@@ -60,27 +62,39 @@ def zero_stage(backend: str, layout: Layout, options: Mapping[str, Any]) -> int:
     return min(asked, 1) if backend == "megatron" or layout.pipeline > 1 else asked
 
 
-def check_divisible(field: str, layout: Layout, config: Mapping[str, Any]) -> None:
-    """`config` is the model's config.json."""
-    text = config.get("text_config") or config
-    heads = _counts(text, (*_HEAD_COUNTS, "intermediate_size"))
-    for name, count in heads.items():
-        if count % layout.tensor:
-            raise _not_divisible(field, layout, "m", f"{name} is {count}", list(heads.values()))
-    for count in _counts(text, _LAYER_COUNTS).values():
-        if count % layout.pipeline:
-            raise _not_divisible(field, layout, "p", f"number of layers is {count}", [count])
+def check_divisible(field: str, layout: Layout, config: Mapping[str, Any], served: bool = False) -> None:
+    """`config` is the model's config.json. `served` is for vLLM and SGLang, which copy key heads and cut anywhere."""
+    heads = sizes_named(config, (*_HEAD_COUNTS, "intermediate_size"))
+
+    def misfits(size: int) -> list[str]:
+        copied = {_KEY_HEADS} if served and size % heads.get(_KEY_HEADS, 1) == 0 else set()
+        return [f"{name} is {count}" for name, count in heads.items() if count % size and name not in copied]
+
+    if facts := misfits(layout.tensor):
+        raise _not_divisible(field, layout, "m", facts[0], [n for n in _SIZES if not misfits(n)])
+    for count in sizes_named(config, _LAYER_COUNTS).values():
+        working = [n for n in _SIZES if (n <= count if served else count % n == 0)]
+        if layout.pipeline not in working:
+            raise _not_divisible(field, layout, "p", f"number of layers is {count}", working)
 
 
-def _counts(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, int]:
-    return {name: config[name] for name in names if isinstance(config.get(name), int) and config[name] > 0}
+def cannot_be_split(field: str, model_type: str | None, dimension: str) -> str:
+    return (
+        f"{field}: a {model_type} model cannot be split by {dimension}. "
+        f"In spec.allocation, set {dimension} to 1 and raise d."
+    )
 
 
-def _not_divisible(field: str, layout: Layout, dimension: str, fact: str, counts: list[int]) -> ManifestError:
-    working = [str(n) for n in range(1, min(*counts, 256) + 1) if all(count % n == 0 for count in counts)]
+def sizes_named(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, int]:
+    """Those that the config of a model, or of its text part, has."""
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    return {name: text[name] for name in names if isinstance(text.get(name), int) and text[name] > 0}
+
+
+def _not_divisible(field: str, layout: Layout, dimension: str, fact: str, working: list[int]) -> ManifestError:
     return ManifestError(
         f"{field}: its {fact}, which {dimension} in {layout} does not divide. "
-        f"In spec.allocation, set {dimension} to one of: {', '.join(working)}."
+        f"In spec.allocation, set {dimension} to one of: {', '.join(map(str, working))}."
     )
 
 

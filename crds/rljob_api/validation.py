@@ -6,9 +6,11 @@ import re
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
 from rljob_api.errors import ManifestError, suggest
+from rljob_api.foreign_keys import our_field
 from rljob_api.plan import make_plan
 from rljob_api.spec import RLJob, RLJobSpec
 from rljob_api.spec.base import IMPORT_PATH_PATTERN, FieldError
@@ -30,6 +32,11 @@ _EXPECTED = {
 _PATTERNS = {
     NAME_PATTERN: "lower-case letters, digits and hyphens, starting with a letter and not ending with a hyphen",
     IMPORT_PATH_PATTERN: "`module:attribute`, such as my_rewards:brevity",
+}
+# Removing these, as for any other setting that an algorithm lacks, would drop the KL term or change its weight.
+_NAMED_OTHERWISE = {
+    **{(name, "spec.algorithm.beta"): "spec.algorithm.klCoefficient" for name in ("grpo", "ppo")},
+    **{(name, "spec.algorithm.klCoefficient"): "spec.algorithm.beta" for name in ("dpo", "onlineDpo")},
 }
 
 
@@ -53,7 +60,16 @@ def _validate(model: type[_Model], value: Any, prefix: tuple[str, ...]) -> _Mode
     except ValidationError as error:
         # A misspelt field is the cause of the "required" that goes with it, so it comes first.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")[:_MAX_PROBLEMS]
-        raise ManifestError("\n".join(_describe(model, problem, prefix) for problem in problems)) from None
+        algorithm = _algorithm_name(value if prefix else _entry(value, "spec"))
+        raise ManifestError("\n".join(_describe(model, problem, prefix, algorithm) for problem in problems)) from None
+
+
+def _algorithm_name(spec: Any) -> str:
+    return str(_entry(_entry(spec, "algorithm"), "name"))
+
+
+def _entry(section: Any, key: str) -> Any:
+    return section.get(key) if isinstance(section, dict) else None
 
 
 def _without_nulls(model: type[BaseModel] | None, value: Any) -> Any:
@@ -82,20 +98,22 @@ def _section(annotation: Any) -> type[BaseModel] | None:
     return next(filter(None, map(_section, get_args(annotation))), None)
 
 
-def _describe(model: type[BaseModel], problem: ErrorDetails, prefix: tuple[str, ...]) -> str:
+def _describe(model: type[BaseModel], problem: ErrorDetails, prefix: tuple[str, ...], algorithm: str) -> str:
     location: tuple[str | int, ...] = (*prefix, *problem["loc"])
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, FieldError):
         location = (*location, cause.field)
     path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in location).lstrip(".")
-    return f"{path or 'the manifest'}: {cause or _explain(model, problem)}"
+    if isinstance(cause, FieldError) and (algorithm, path) in _NAMED_OTHERWISE:
+        return f"{path}: {algorithm} has no such setting. Its KL term is set by {_NAMED_OTHERWISE[algorithm, path]}."
+    if problem["type"] == "extra_forbidden":
+        return f"{path}: unknown field. {_suggest_field(model, problem, location, algorithm)}"
+    return f"{path or 'the manifest'}: {cause or _explain(problem)}"
 
 
-def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
+def _explain(problem: ErrorDetails) -> str:
     kind, context = problem["type"], problem.get("ctx", {})
     given = _quote(problem["input"])
-    if kind == "extra_forbidden":
-        return f"unknown field. {_suggest_field(model, problem['loc'])}"
     if kind == "missing":
         return "is required. Add it."
     if kind == "literal_error":
@@ -110,16 +128,24 @@ def _explain(model: type[BaseModel], problem: ErrorDetails) -> str:
     return f"must {rule}, but is {given}." if should else f"{problem['msg']}."
 
 
-def _suggest_field(model: type[BaseModel], location: tuple[str | int, ...]) -> str:
-    *parents, wrong = location
+def _suggest_field(
+    model: type[BaseModel], problem: ErrorDetails, location: tuple[str | int, ...], algorithm: str
+) -> str:
+    *parents, wrong = problem["loc"]
     section: type[BaseModel] | None = model
     for part in parents:
         if section is not None and isinstance(part, str):
             section = _fields(section)[part]
-    elsewhere = _find_field(RLJobSpec, str(wrong), "spec")
-    if len(elsewhere) == 1 and parents[:1] != ["metadata"]:
-        return f"It belongs at {elsewhere[0]}."
-    return suggest(str(wrong).replace("_", ""), _fields(section) if section else ())
+    here, name = _fields(section) if section else {}, to_camel(str(wrong))
+    if name not in here and parents[:1] != ["metadata"]:
+        elsewhere = _find_field(RLJobSpec, name, "spec")
+        # Before our own fields, since TRL's `epsilon` and `beta` are not ours of those names.
+        theirs = our_field(f"critic.{wrong}" if "critic" in location else str(wrong), problem["input"], algorithm)
+        if theirs and (len(elsewhere) != 1 or name in ("epsilon", "beta")):
+            return theirs
+        if len(elsewhere) == 1:
+            return f"It belongs at {elsewhere[0]}."
+    return suggest(str(wrong).replace("_", ""), here)
 
 
 def _find_field(model: type[BaseModel], name: str, path: str) -> list[str]:

@@ -12,6 +12,7 @@ from rljob_worker.context import Context
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.data.sharing import load_shared_data
+from rljob_worker.embeddings import check_embeddings
 from rljob_worker.evaluation import Evaluation, LossEvaluation, RewardEvaluation
 from rljob_worker.feeds import DataFeed, Feed, SampleFeed
 from rljob_worker.hooks import Hooks
@@ -50,6 +51,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
 
         context_tokens = context_length(load_config(folder, actor.trust_remote_code))
         data = load_shared_data(spec, tokenizer, context_tokens, ranks, reporter)
+        check_embeddings(plan, sources, tokenizer, data, ranks, reporter)
         schedule = Schedule(data.train, spec)
         code = code_identity(code_files(spec))
         check_rewards(spec.rewards, data.first_row)

@@ -77,10 +77,9 @@ class ModelSources:
     def _stand_in(self, folder: Path, source: ModelSource, field: str) -> Path:
         spec, plan = self._spec, make_plan(self._spec)
         layouts = [replica.layout for replica in plan.replicas if _identity(replica.model) == _identity(source)]
-        if plan.generation and _identity(source) == _identity(spec.models.actor):
-            layouts.append(plan.generation.layout)
+        generation = plan.generation if _identity(source) == _identity(spec.models.actor) else None
         target = self._scratch_folder(f"stand-in for {_identity(source)}")
-        return write_stand_in(folder, target, field, layouts, spec.seed, source.trust_remote_code)
+        return write_stand_in(folder, target, field, layouts, spec.seed, source.trust_remote_code, generation)
 
     def _scratch_folder(self, key: str) -> Path:
         return Path(self._assignment.scratch, "models", hashlib.sha256(key.encode()).hexdigest()[:16])

@@ -19,6 +19,7 @@ def plan(
     device_memory: Annotated[float, typer.Option(metavar="GIB", min=0, help="The memory of one device.")] = 80,
 ) -> None:
     """Check a manifest and show what it would take. Needs no cluster, network or torch."""
+    from rljob.model_checks import check_models
     from rljob.plan_view import plan_as_json, plan_as_text
     from rljob.preflight import inspect_files
     from rljob.sizing import find_sizing
@@ -29,6 +30,7 @@ def plan(
     for job in manifest.jobs:
         job_plan = make_plan(job.spec)
         sizing = find_sizing(manifest, job.spec, job_plan, model_config, device_memory)
-        warnings = [*job_plan.warnings, *inspect_files(manifest, job), *(sizing.warnings if sizing else ())]
+        warnings = [*job_plan.warnings, *inspect_files(manifest, job)]
+        warnings += [*check_models(manifest, job.spec, job_plan, model_config), *(sizing.warnings if sizing else ())]
         found = job, job_plan, sizing, warnings
         print(json.dumps(plan_as_json(*found)) if as_json else plan_as_text(*found))

@@ -11,6 +11,7 @@ from rljob.local.process import Starter, start_python
 from rljob.local.runner import LocalRun
 from rljob.local.summary import summarize
 from rljob.local.surroundings import environment, laid_out_files
+from rljob.model_checks import check_models
 from rljob.preflight import require_files
 from rljob.terminal import printable
 from rljob_api.errors import ManifestError, UserError
@@ -47,6 +48,7 @@ def _check(manifest: Manifest, job: RLJob) -> None:
     if plan.generation and plan.generation.decoupled and not plan.generation_replicas:
         raise ManifestError("spec.generation.replicas: is 0, and nothing here would raise it. Set it to 1 or more.")
     require_files(manifest, job)
+    check_models(manifest, job.spec, plan)
     laid_out_files(manifest, job)
     environment(manifest, job)
     Devices.find(job.spec, plan)

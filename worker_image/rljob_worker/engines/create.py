@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from rljob_api.allocation import Layout
-from rljob_api.backends import check_divisible
+from rljob_api.backends import cannot_be_split, check_divisible
 from rljob_api.errors import UserError
 from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
@@ -38,11 +38,7 @@ def _check_layout(blueprint: Blueprint, layout: Layout) -> None:
         ("p", layout.pipeline, can_be_cut(config)),
     ):
         if size > 1 and not possible:
-            raise UserError(
-                f"{blueprint.field}: a {config.model_type} model cannot be split by {dimension}. "
-                f"In spec.allocation, set {dimension} to 1 and raise d.",
-                "InvalidModel",
-            )
+            raise UserError(cannot_be_split(blueprint.field, config.model_type, dimension), "InvalidModel")
     check_divisible(blueprint.field, layout, config.to_dict())
 
 

@@ -12,6 +12,7 @@ import transformers
 
 from rljob_api.allocation import Layout
 from rljob_api.backends import check_divisible
+from rljob_api.plan import Generation
 from rljob_worker.modeling.loading import explained, is_classifier, load_config, model_class
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "*.onnx", "*.index.json")
@@ -20,12 +21,21 @@ _LAYER_LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers")
 
 
 def write_stand_in(
-    folder: Path, target: Path, field: str, layouts: Iterable[Layout], seed: int = 0, trust_remote_code: bool = False
+    folder: Path,
+    target: Path,
+    field: str,
+    layouts: Iterable[Layout],
+    seed: int = 0,
+    trust_remote_code: bool = False,
+    generation: Generation | None = None,
 ) -> Path:
     """Makes `target` a whole model folder from `folder`'s config and tokenizer, and fit for all of the layouts."""
     config, layouts = load_config(folder, trust_remote_code), list(layouts)
     for layout in () if is_classifier(config) else layouts:
         check_divisible(field, layout, config.to_dict())  # the stand-in would hide this mistake
+    if generation:
+        check_divisible(field, generation.layout, config.to_dict(), served=generation.backend != "hf")
+        layouts.append(generation.layout)
     tensor = math.lcm(*(layout.tensor for layout in layouts))
     pipeline = math.lcm(*(layout.pipeline for layout in layouts))
 
