@@ -125,6 +125,7 @@ def test_hooks_run_once_and_add_metrics_but_replace_none(full):
 
 def test_tensorboard_gets_the_metrics(full):
     events = EventAccumulator(str(full.folder / "tensorboard")).Reload().Scalars("reward")
+    assert len(events) == 3
     assert {event.step: event.value for event in events} == pytest.approx(
         {line["step"]: line["reward"] for line in full.metrics[1:]}
     )
@@ -140,7 +141,7 @@ def test_only_the_chosen_step_is_profiled(full):
 def test_equal_rewards_skip_the_update_and_warn(tmp_path, actor, kl):
     code = "def low(completions, **columns): return [0.35] * len(completions)"
     result = run_job(toy_spec(tmp_path, actor, {"name": "grpo", "klCoefficient": kl}, code, steps=4), tmp_path)
-    assert all(line.keys() >= SAMPLED for line in result.metrics[1:])
+    assert [line.keys() >= SAMPLED for line in result.metrics[1:]] == [True] * 4
     assert any("nothing to learn from" in warning for warning in result.status.warnings)
     if not kl:
         assert [line["skipped_steps"] for line in result.metrics[1:]] == [1, 2, 3, 4]
@@ -177,10 +178,10 @@ def test_generation_that_runs_ahead_shows_in_the_metrics_and_still_teaches(tmp_p
     spec = toy_spec(tmp_path, actor, algorithm, steps=25, allocation="hf.d1m1p1+d1m1p1")
     _, *steps = run_job(spec, tmp_path).metrics
     assert max(line["staleness"] for line in steps) in (1, 2)
-    for line in steps:
-        assert 0 <= line["time/waiting_share"] <= 1
-        assert line["staleness"] or line.get("logprob_mismatch_max", 0) < 1e-4
-    assert any(line.get("logprob_mismatch", 0) > 0.01 and line["importance_weight"] != 1 for line in steps)
+    assert all(0 <= line["time/waiting_share"] <= 1 for line in steps)
+    updated = [line for line in steps if line["updates"]]  # the others measure no probabilities
+    assert max(line["logprob_mismatch_max"] for line in updated if not line["staleness"]) < 1e-4
+    assert any(line["logprob_mismatch"] > 0.01 and line["importance_weight"] != 1 for line in updated)
     assert sum(line["reward"] for line in steps[-5:]) / 5 > 0.8
 
 

@@ -43,12 +43,16 @@ def run(tmp_path_factory):
     return run
 
 
-def assert_same_job(result, expected):
-    for line, expected_line in zip(result.metrics, expected.metrics, strict=True):
-        for key in expected_line.keys() & {"loss", "grad_norm", "reward", "eval/loss", "critic/grad_norm"}:
+def assert_same_job(result, expected, algorithm):
+    samples = algorithm in ("grpo", "ppo", "onlineDpo")
+    trained = ["loss", "grad_norm", *["reward"] * samples, *["critic/grad_norm"] * (algorithm == "ppo")]
+    evaluated = ["eval/reward" if samples else "eval/loss"]
+    each_line = (evaluated, trained, trained + evaluated)
+    for line, expected_line, keys in zip(result.metrics, expected.metrics, each_line, strict=True):
+        for key in keys:
             assert line[key] == pytest.approx(expected_line[key], rel=1e-3, abs=1e-5), key
     weights, expected_weights = weights_in(result.folder / "model"), weights_in(expected.folder / "model")
-    assert weights.keys() == expected_weights.keys()
+    assert weights.keys() == expected_weights.keys() != set()
     for name, weight in weights.items():
         assert_close(weight, expected_weights[name], 1e-4, name)
 
@@ -57,10 +61,10 @@ def assert_same_job(result, expected):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_algorithm_on_every_backend(run, algorithm, backend):
     require(backend)
-    assert_same_job(run(algorithm, backend, BACKENDS[backend]), run(algorithm))
+    assert_same_job(run(algorithm, backend, BACKENDS[backend]), run(algorithm), algorithm)
 
 
 @pytest.mark.parametrize("backend", ["fsdp", "deepspeed", "megatron"])
 def test_ppo_with_a_layout_for_each_call(run, backend):
     require(backend)
-    assert_same_job(run("ppo", backend, PER_CALL), run("ppo"))
+    assert_same_job(run("ppo", backend, PER_CALL), run("ppo"), "ppo")

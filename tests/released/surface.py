@@ -7,10 +7,13 @@ import typer
 import rljob
 from rljob.main import app
 from rljob_worker import algorithms
+from rljob_worker.stats import Stats
+
+_STATS = ("mean", "total", "minimum", "maximum", "set", "scope", "timed")
 
 
 def surface():
-    return sorted([*_commands(), *_names(rljob), *_names(algorithms)])
+    return sorted([*_commands(), *_names(rljob), *_names(algorithms), *_stats()])
 
 
 def _commands():
@@ -21,11 +24,18 @@ def _commands():
 
 def _names(module):
     for name in module.__all__:
-        value, path = getattr(module, name), f"{module.__name__}.{name}"
-        yield path
-        for member_name, member in vars(value).items():
-            if member_name.startswith(("_", "model_")) and member_name != "__init__":
-                continue
-            yield f"{path}.{member_name}"
-            if inspect.isfunction(member):
-                yield from (f"{path}.{member_name}({each})" for each in list(inspect.signature(member).parameters)[1:])
+        yield (path := f"{module.__name__}.{name}")
+        yield from _members(path, vars(getattr(module, name)))
+
+
+def _stats():
+    return _members("rljob_worker.algorithms.Algorithm.stats", {name: getattr(Stats, name) for name in _STATS})
+
+
+def _members(path, members):
+    for name, member in members.items():
+        if name.startswith(("_", "model_")) and name != "__init__":
+            continue
+        yield f"{path}.{name}"
+        if inspect.isfunction(member):
+            yield from (f"{path}.{name}({each})" for each in list(inspect.signature(member).parameters)[1:])

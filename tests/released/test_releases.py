@@ -17,7 +17,7 @@ from tests.released.narrowing import crd_narrowings
 from tests.released.record import ROOT
 from tests.released.surface import surface
 from tests.runs.specs import weights_of
-from tests.support.jobs import read_rows, run_job
+from tests.support.jobs import read_rows, run_job, write_rows
 from tests.support.manifests import rljob
 from tests.support.tiny import plain_model
 
@@ -85,10 +85,41 @@ def test_its_stopped_job_resumes_and_ends_as_it_did_then(folder):
     before, finished = (read_rows(folder / name / "metrics.jsonl") for name in ("stopped", "finished"))
     result = run_job(json.loads((folder / "job.yaml").read_text())["spec"], folder, "stopped")
 
-    assert result.metrics[:-1] == before
+    assert result.metrics[:-1] == before != []
     assert result.metrics[-1].keys() >= finished[-1].keys() - {"time/checkpoint"}
     assert result.samples[-1].items() >= read_rows(folder / "finished/samples.jsonl")[-1].items()
     torch.testing.assert_close(weights_of(result.folder), weights_of(folder / "finished"), atol=1e-4, rtol=0)
+
+
+OWN_ALGORITHM = """
+import torch
+from rljob_worker.algorithms import Algorithm, Update
+
+class Own(Algorithm):
+    def updates(self, batch):
+        yield Update("actor", batch, lambda part, outputs: -outputs.logprobs.sum())
+
+    def measure(self, update, outputs):
+        with self.stats.scope(name="own"), self.stats.timed(name="measuring"):
+            self.stats.mean(name="mean", values=torch.tensor([1.0, 2.0]))
+            self.stats.mean("mean", 6, weight=2)
+            for record in (self.stats.total, self.stats.minimum, self.stats.maximum):
+                record(name=record.__name__, values=[3, 4])
+                record(record.__name__, 5)
+            self.stats.set(metrics={"rows": self.spec.batch_size, "given": self.settings.args["given"]})
+"""
+
+
+@each_release
+def test_an_algorithm_of_its_time_records_metrics_through_self_stats(folder):
+    (folder / "own.py").write_text(OWN_ALGORITHM)
+    algorithm = {"name": "own:Own", "calls": ["actor_train"], "args": {"given": 7}}
+    data = {"train": [{"path": write_rows(folder / "texts.jsonl", [{"text": "some text"}])}]}
+    (line,) = run_job({"algorithm": algorithm, "models": {"actor": {"path": "./tiny"}}, "data": data}, folder).metrics
+
+    own = {name.removeprefix("own/"): value for name, value in line.items() if name.startswith("own/")}
+    assert own == {"mean": 3.75, "total": 12, "minimum": 3, "maximum": 5, "rows": 8, "given": 7}
+    assert "time/own/measuring" in line
 
 
 @each_release

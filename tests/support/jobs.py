@@ -122,6 +122,8 @@ class Job(LocalRun):
     def finish(self, check=True):
         self.until(lambda: self.over, "the end")
         assert not check or self.status.phase is Phase.SUCCEEDED, f"{self.status.message}\n{self.result.log[-6000:]}"
+        # Or whatever a test says of every line would hold of none.
+        assert not check or not self.store.local or self.result.metrics, "the job logged no metrics"
         return self.result
 
     @property
