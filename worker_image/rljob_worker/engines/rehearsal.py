@@ -53,8 +53,8 @@ def write_stand_in(
             load_config(target, trust_remote_code), dtype=torch.float32, trust_remote_code=trust_remote_code
         )
     model.save_pretrained(target)
-    if (generation := folder / "generation_config.json").exists():
-        shutil.copyfile(generation, target / generation.name)  # it names the tokens that end a completion
+    if (file := folder / "generation_config.json").exists():
+        shutil.copyfile(file, target / file.name)  # it names the tokens that end a completion
     return target
 
 
