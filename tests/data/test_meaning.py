@@ -175,6 +175,8 @@ THOUGHT = assistant("<think>Weigh it</think>A")
         (PAIR | {"tools": [TOOL]}, {}, "the chat template leaves out `tools`"),
         (PAIR | {"tools": [TOOL]}, {"applyChatTemplate": False}, "the model does not see `tools`"),
         (PAIR | {"tools": "[{broken"}, {}, "`tools` is no list of JSON schemas"),
+        (PAIR | {"prompt": f"[{user('Q')}\n {user('Q')}]"}, {}, "starts as a conversation but is not valid JSON"),
+        ({"messages": [user("Q"), {"from": "function_call", "value": "sow(rye)"}]}, {}, "so it stays plain text"),
         (SHAREGPT, {}, "cannot write calls, so they stay plain text"),
         ({"messages": [user("Q"), assistant("A") | {"tool_calls": [CALL]}]}, {}, "leaves out a tool call"),
         (with_call({"tool_calls": [CALL | {"arguments": "{rye"}]}), {"template": CALLS}, "are not a JSON object"),

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -21,8 +22,9 @@ from rljob_worker.hub import from_hub
 from rljob_worker.reporting import Reporter
 from tests.data.helpers import spec_for, understood
 from tests.support.hub import running_hub
+from tests.support.jobs import run_job
 from tests.support.ranks import run_ranks
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 ROWS = {"README.md": b"Rows.", "train.jsonl": b'{"prompt": "seen"}\n', "test.jsonl": b'{"prompt": "held out"}\n'}
 MODEL = {"config.json": b"{}", "tokenizer.json": b"[]", "chat_template.jinja": b"{{ 1 }}", "model.safetensors": b"w"}
@@ -120,6 +122,25 @@ def test_a_store_that_fails_now_and_then_loses_no_file(hub, monkeypatch, tmp_pat
     monkeypatch.setattr(MemoryFileSystem, "info", flaky)
     with outages.waiting_out_outages(Reporter()):
         assert understood(bucket + path) == expected
+
+
+def test_a_job_outlasts_an_outage_without_a_restart_and_shows_its_warnings(hub, tmp_path):
+    model = {file.name: file.read_bytes() for file in tiny_model(tmp_path / "actor").iterdir()}
+    rows = b'{"prompt": "Q", "completion": "A", "label": false}\n'
+    hub.repositories = {"team/model": model, "team/rows": {"README.md": b"Rows.", "train.jsonl": rows}}
+    seen = Counter()
+
+    def is_down(number):
+        """For more requests than the libraries make by themselves: first for the model, and then for the rows."""
+        seen.update([kind := "datasets" in hub.requests[number]])
+        return seen[kind] <= 20
+
+    hub.is_down = is_down
+    spec = spec_for("team/rows", "sft", models={"actor": {"path": "team/model"}}, steps=1, allocation="d2")
+    status = run_job(spec.as_written(), tmp_path).status
+    assert status.failures == 0
+    for words in ("outage to end. spec.models.actor.path", "outage to end. spec.data.train[0]", "`label` is false"):
+        assert any(words in warning for warning in status.warnings), status.warnings
 
 
 def load_on_a_pod_of_its_own(ranks, spec):

@@ -40,6 +40,11 @@ def as_text_or_conversation(value: Any, name: str) -> Text:
     return [_message(message, f"message {number} of {name}") for number, message in enumerate(value, 1)]
 
 
+def is_broken_conversation(text: Text | None) -> bool:
+    """Whether a cell stayed text although it starts as a conversation does."""
+    return isinstance(text, str) and bool(_SPELLED_OUT.match(text))
+
+
 def is_request(value: Any) -> bool:
     """Whether it is an object with `messages`, as the `input` of OpenAI's preference files is."""
     return isinstance(value, dict) and isinstance(value.get("messages"), list)
@@ -96,8 +101,8 @@ def _message(value: Any, name: str) -> dict[str, Any]:
     if str(role).strip().lower() not in _ROLES:
         raise BadRow(f"{name} has the unknown role `{str(role)[:40]}`. Use system, user, assistant or tool.")
     spelled = role.strip().lower()
-    if spelled in _CALL_ROLES and "tool_calls" not in fields and (call := call_turn(content)):
-        return {"role": "assistant", **call, **fields}
+    if spelled in _CALL_ROLES and content is not None and "tool_calls" not in fields:
+        return {"role": "assistant", **call_turn(content), **fields}
     if _ROLES[spelled] in ("tool", "function", "ipython") and _is_data(content):
         content = json.dumps(content, ensure_ascii=False)
     return {"role": _ROLES[spelled], "content": _content(content, name), **fields}

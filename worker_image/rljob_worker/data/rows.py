@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.data.conversations import is_broken_conversation
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
@@ -111,8 +112,11 @@ class Rows:
                 self.notes.add(f"trained on although `{name}` is false. {fix}")
         return True
 
-    def _note_unused_columns(self, row: Row) -> None:
-        if names := list(unused_columns(row, replies_of(row, self._kind))):
+    def _note_doubts(self, row: Row) -> None:
+        replies = replies_of(row, self._kind)
+        if any(map(is_broken_conversation, (row.prompt, *replies))):
+            self.notes.add("a cell starts as a conversation but is not valid JSON, so it is taken as plain text.")
+        if names := list(unused_columns(row, replies)):
             fix = "Text that the model should see goes into data.promptTemplate, as {column}."
             self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
 
@@ -121,7 +125,7 @@ class Rows:
         self._file.write(line)
         self._content.update(line)
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
-        self._note_unused_columns(row)
+        self._note_doubts(row)
         if len(self._columns) < _MAX_COLUMNS:
             self._columns.update(dict.fromkeys(row.columns))
         self.counts["rows"] += 1

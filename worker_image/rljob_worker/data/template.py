@@ -84,6 +84,8 @@ class Template:
         if calls is None:
             raise BadRow('its `tool_calls` are no calls. Write each as {"name": ..., "arguments": {...}}.')
         if not calls:
+            if AS_TEXT in message:
+                self._note('a `function_call` is not {"name": ..., "arguments": ...} in JSON, so it stays plain text.')
             return given
         if AS_TEXT in message and not self.call_style:
             self._note("the chat template cannot write calls, so they stay plain text. data.chatTemplate sets another.")

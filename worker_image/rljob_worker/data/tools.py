@@ -12,13 +12,13 @@ AS_TEXT = "as_text"
 Item = dict[str, Any]
 
 
-def call_turn(value: Any) -> dict[str, Any] | None:
+def call_turn(value: Any) -> dict[str, Any]:
     """The fields of the turn for ShareGPT's `function_call`: one call or several, perhaps after some reasoning."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     reasoning, end, rest = text.partition("</think>") if text.lstrip().startswith("<think>") else ("", "", text)
     calls = _items(rest)
     if not calls or not all("name" in function_of(call) for call in calls):
-        return None
+        return {"content": text, AS_TEXT: text}
     return {"content": reasoning + end, "tool_calls": calls, AS_TEXT: text}
 
 
