@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import hashlib
 import os
 import re
 import threading
@@ -13,8 +14,9 @@ from typing import BinaryIO
 import pydantic_core
 
 from rljob.local.status_files import EVENTS, STATUS
+from rljob_api.lifecycle import WorkerId
 from rljob_api.status import Phase, format_time
-from rljob_operator.dashboard.curves import SPARKLINE_POINTS, Curves
+from rljob_operator.dashboard.curves import RECENT_STEPS, SPARKLINE_POINTS, Curves
 from rljob_operator.dashboard.history import History, Json
 from rljob_operator.dashboard.kube import ApiError
 from rljob_operator.dashboard.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
@@ -25,16 +27,20 @@ _MAX_DEPTH = 3
 _MAX_POINTS = 2048
 _OPEN_JOBS = 32  # whose curves stay in memory
 _CHUNK_BYTES = 4 << 20
-_GLANCE_METRICS = ("step", "reward", "loss", "step_seconds")
+_TAIL_BYTES = 16 << 10
 _LAST = 1 << 62
 _LOG_NAME = re.compile(r"(trainer|generation)-([0-9]+)")
 
 
 class FolderSource:
-    """A job is named by its folder, since the runs of a sweep may share a name. The folder above is its namespace."""
+    """A job is named by its folder, since the runs of a sweep may share a name. The way to it is its namespace.
+
+    Both follow from the folder's path and the roots alone, so no other folder can ever take an address over.
+    """
 
     def __init__(self, roots: Sequence[Path]) -> None:
         self._roots = [root.resolve() for root in roots]
+        self._top = Path(os.path.commonpath(self._roots))
         self._folders: dict[tuple[str, str], Path] = {}
 
     def viewer(self) -> Json:
@@ -79,6 +85,12 @@ class FolderSource:
         ]
         return sorted(workers, key=lambda each: (each["role"] != "trainer", each["number"]))
 
+    def placed(self, job: Json) -> None:
+        return None
+
+    def worker_name(self, job: Json, worker: WorkerId) -> str:
+        return f"{worker.role}-{worker.number}"
+
     def events(self, job: Json) -> list[Json]:
         return [event | {"about": ""} for event in _json_lines(_folder(job) / EVENTS)[::-1][:MAX_EVENTS]]
 
@@ -95,14 +107,16 @@ class FolderSource:
         raise ApiError(409, "To scale a local run, stop it and run it again with --set generation.replicas=N.")
 
     def _scan(self) -> dict[tuple[str, str], Path]:
-        found: dict[tuple[str, str], Path] = {}
-        for folder in dict.fromkeys(folder for root in self._roots for folder in _output_folders(root, _MAX_DEPTH)):
-            namespace = _text(folder.parent.name) or "root"
-            while (namespace, _text(folder.name)) in found:
-                namespace += "+"
-            found[namespace, _text(folder.name)] = folder
-        self._folders = found
+        folders = (folder for root in self._roots for folder in _output_folders(root, _MAX_DEPTH))
+        self._folders = found = {(_text(self._place(folder)), _text(folder.name)): folder for folder in folders}
         return found
+
+    def _place(self, folder: Path) -> str:
+        """The path from the top folder to its parent, or for the top folder's own children that one's name."""
+        if self._top not in folder.parents[1:]:
+            return folder.parent.name or "root"
+        way = folder.parent.relative_to(self._top).as_posix()
+        return f"./{way}" if way == (self._top.name or "root") else way
 
 
 def _output_folders(folder: Path, depth: int) -> Iterator[Path]:
@@ -117,7 +131,7 @@ def _output_folders(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _text(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _folder(job: Json) -> Path:
@@ -126,17 +140,22 @@ def _folder(job: Json) -> Path:
 
 def _job(key: tuple[str, str], folder: Path) -> Json:
     """A folder that `rljob run` did not write, such as a copy from a cluster, has no manifest and no status."""
-    job = _json_file(folder / STATUS)
+    job, last = _json_file(folder / STATUS), _ends(folder / METRICS)[1]
     if not all(isinstance(job.get(part), dict) for part in ("metadata", "spec", "status")):
-        last, finished = _ends(folder / METRICS)[1], _json_file(folder / RECORD).get("finished")
-        progress = {"step": last.get("step", 0), "totalSteps": last.get("step") if finished else None, "metrics": last}
+        record = _json_file(folder / RECORD)
+        finished = record.get("finished")
+        progress = {"totalSteps": last.get("step") if finished else None}
         created = format_time(folder.stat().st_mtime) if folder.exists() else None
         status = {"phase": Phase.SUCCEEDED if finished else "Unknown", "progress": progress}
-        job = {"metadata": {"creationTimestamp": created}, "spec": {}, "status": status}
+        job = {"metadata": {"creationTimestamp": created, "uid": record.get("uid")}, "spec": {}, "status": status}
     elif job["status"].get("phase") not in (Phase.SUCCEEDED, Phase.FAILED, Phase.SUSPENDED) and not _is_locked(folder):
         message = "Its `rljob run` ended without warning. Run the same command again to resume."
         job["status"] |= {"phase": Phase.SUSPENDED, "reason": "Interrupted", "message": message, "readyReplicas": 0}
-    job["metadata"] |= {"namespace": key[0], "name": key[1]}
+    if last:
+        # The status may be behind the file, and after a resume it has no metrics until the next step.
+        job["status"]["progress"] = job["status"].get("progress", {}) | {"step": last["step"], "metrics": last}
+    uid = job["metadata"].get("uid") or hashlib.sha256(bytes(folder)).hexdigest()
+    job["metadata"] |= {"namespace": key[0], "name": key[1], "uid": uid}
     job["status"]["outputUri"] = job["status"].get("outputUri") or _text(str(folder))
     return job | {"folder": str(folder)}
 
@@ -183,16 +202,35 @@ def _ends(metrics: Path) -> tuple[Json, Json]:
 
 @functools.lru_cache(maxsize=4096)
 def _skim(metrics: Path, size: int, modified: int) -> tuple[Json, Json]:
-    """Reads a few lines spread over the file, so that listing a thousand long runs stays quick."""
+    """Reads its end and a few lines spread over it, so that listing a thousand long runs stays quick."""
     with metrics.open("rb") as file:
         first = file.readline()
-        lines = [first, *(_line_after(file, size * part // SPARKLINE_POINTS) for part in range(SPARKLINE_POINTS))]
-        file.seek(max(0, size - 8 * len(first) - 4096))
-        lines += file.read().splitlines()[-2:]
-    rows = list(filter(None, map(_parsed, lines)))
-    curves = Curves(_LAST)
-    curves.extend({name: row.get(name) for name in _GLANCE_METRICS} for row in rows)
-    return curves.glance(), rows[-1] if rows else {}
+        spread = [first, *(_line_after(file, size * part // SPARKLINE_POINTS) for part in range(SPARKLINE_POINTS))]
+        recent = _steps_of(_last_lines(file, size, RECENT_STEPS))
+    outline, pace = Curves(_LAST), Curves(_LAST)
+    outline.extend(_only(row, "reward", "loss") for row in (*_steps_of(spread), *recent[-2:]))
+    pace.extend(_only(row, "step_seconds") for row in recent)
+    return outline.glance() | {"stepSeconds": pace.glance()["stepSeconds"]}, recent[-1] if recent else {}
+
+
+def _steps_of(lines: list[bytes]) -> list[Json]:
+    rows = (_parsed(line) for line in lines if line.endswith(b"\n"))
+    return [row for row in rows if type(row.get("step")) is int]
+
+
+def _only(row: Json, *names: str) -> Json:
+    return {name: row.get(name) for name in ("step", *names)}
+
+
+def _last_lines(file: BinaryIO, size: int, count: int) -> list[bytes]:
+    """So many whole lines, and one that is being written."""
+    span = _TAIL_BYTES
+    while True:
+        file.seek(max(0, size - span))
+        lines = file.read(min(span, size)).splitlines(keepends=True)
+        if len(lines) > count + 1 or span >= min(size, _CHUNK_BYTES):
+            return lines[-count - 1 :]
+        span *= 4
 
 
 def _line_after(file: BinaryIO, offset: int) -> bytes:

@@ -14,6 +14,7 @@ from rljob.terminal import headline, printable, table
 from rljob_api.errors import UserError
 from rljob_api.spec.job import GROUP, KIND
 from rljob_api.status import Phase, parse_time
+from rljob_operator.dashboard.standing import blamed_worker
 
 _MAX_CAUSE_LENGTH = 100
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -63,17 +64,24 @@ def follow_job(job: Job, output: Format | None, timeout: float | None = None) ->
     try:
         job.result()
     except UserError as error:
-        raise UserError(f"{printable(str(error))}\nSee `rljob logs {job.name} -n {job.namespace}`.") from None
+        raise UserError(f"{printable(str(error))}\nSee `{_logs_command(job)}`.") from None
+
+
+def _logs_command(job: Job) -> str:
+    role, number, _ = blamed_worker(job.manifest) or ("trainer", 0, 0)
+    which = ("" if role == "trainer" else f" --role {role}") + (f" --index {number}" if number else "")
+    return f"rljob logs {job.name} -n {job.namespace}{which}"
 
 
 def _progress_line(job: Job) -> str:
     summary, progress = job.summary, job.status.progress
-    if summary["phase"] != Phase.RUNNING or summary["troubled"]:
+    if summary["state"] != Phase.RUNNING:
         details = [progress.activity if summary["reason"] == "Loading" and progress.activity else _cause(summary)]
     else:
         left = f"{_duration(summary['secondsLeft'])} left" if summary["secondsLeft"] else ""
         details = [f"step {_steps(summary)}", headline(progress.metrics), left]
-    return "  ".join(filter(None, [job.name, summary["phase"], *details]))
+        details += [_cause(summary)] if summary["troubled"] else []
+    return "  ".join(filter(None, [job.name, summary["state"], *details]))
 
 
 def _row(job: Job, with_namespace: bool, wide: bool) -> dict[str, str]:
@@ -82,7 +90,7 @@ def _row(job: Job, with_namespace: bool, wide: bool) -> dict[str, str]:
     row = {"NAMESPACE": job.namespace} if with_namespace else {}
     row |= {
         "NAME": job.name,
-        "PHASE": summary["phase"],
+        "PHASE": summary["state"],
         "STEP": _steps(summary),
         "LEFT": _duration(summary["secondsLeft"]) if summary["secondsLeft"] else "-",
         "REWARD": _number(summary["reward"]),

@@ -14,7 +14,7 @@ from rljob import Client, JobFailed, RLJob, UserError
 from rljob.main import app
 from rljob_operator.api import CONFIG_MAPS, JOBS
 from tests.dashboard.servers import on_this_machine
-from tests.operator.team import DECOUPLED, GRPO
+from tests.operator.team import DECOUPLED, GRPO, TWO_PODS
 from tests.support.cluster.programs import program
 from tests.support.jobs import read_rows
 
@@ -126,6 +126,21 @@ def test_a_failure_is_watched_and_its_words_cannot_steer_the_terminal(team):
     with pytest.raises(UserError, match=r"line 3: \\x1b\[2Jbad"):
         command("watch", "doomed")
     assert "line 3: \\x1b[2Jbad" in command("list", "-o", "wide")
+
+
+def test_the_commands_tell_of_stopping_pods_and_of_the_pod_that_failed(team):
+    for name in ("pausing", "halved"):
+        team.submit(name, **TWO_PODS)
+        for pod in team.until_pods(name, "trainer-0-0", "trainer-0-1"):
+            team.run(f"{name}-{pod}")
+        team.until(name, phase="Starting")
+    command("suspend", "pausing")
+    team.until("pausing", reason="Suspending")
+    assert ["pausing", "Suspending"] in [line.split()[:2] for line in command("list").splitlines()]
+    team.end("halved-trainer-0-1", "failed", "InvalidModel", "it is broken.")
+    team.end("halved-trainer-0-0", "retry", "PeerLost")
+    with pytest.raises(UserError, match=f"`rljob logs halved -n {team.namespace} --index 1`"):
+        command("watch", "halved")
 
 
 @pytest.mark.parametrize(

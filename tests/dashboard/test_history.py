@@ -17,7 +17,8 @@ from rljob_api.protocol import HISTORY_ROUTE, Report
 from rljob_operator.dashboard.curves import MAX_METRICS, Curves
 from rljob_operator.dashboard.history import MAX_POINTS, MAX_SAMPLE_STEPS, History
 from rljob_operator.dashboard.keeper import HistoryKeeper
-from rljob_operator.dashboard.summary import plan_of, step_time, summarize
+from rljob_operator.dashboard.step_time import step_time
+from rljob_operator.dashboard.summary import plan_of, summarize
 from tests.support.manifests import grpo_with
 
 JOB = {"metadata": {"namespace": "team", "name": "job", "uid": "0123456789"}}
@@ -100,9 +101,9 @@ class Run:
     async def train(self, first, last, attempt=0, checkpoint=None):
         self.lines = self.lines[: first - 1] + [{"step": n, "reward": attempt + 1} for n in range(first, last + 1)]
         report = Report(attempt=attempt, step=last, total_steps=5000, checkpoint_step=checkpoint)
-        await self.keeper.follow(JOB, report, self._fetch)
+        await self.keeper.follow(JOB, report, self.fetch)
 
-    async def _fetch(self, route):
+    async def fetch(self, route):
         if not route.startswith(HISTORY_ROUTE):
             return json.dumps(self.lines[-1:]).encode()
         after = int(parse_qs(urlsplit(route).query)["after"][0])

@@ -92,12 +92,17 @@ class Job:
 
     def curves(self) -> dict[str, list[tuple[int, float]]]:
         """Each metric's (step, value) points, as the dashboard draws them: a long run's are means of several steps."""
-        self.refresh()
+        progress = self.refresh().progress
         curves = self._source.history(self.manifest)["curves"]
-        return {
+        found = {
             name: [point for point in zip(curves["steps"], series["mean"], strict=True) if point[1] is not None]
             for name, series in curves["series"].items()
         }
+        # The status is written more often than the history.
+        if progress.step > max(curves["steps"], default=-1):
+            for name, value in progress.metrics.items():
+                found.setdefault(name, []).append((progress.step, value))
+        return found
 
     def logs(
         self,

@@ -1,19 +1,25 @@
 """Jobs in a cluster. Every request is made as the viewer, so RBAC decides what is seen and done."""
 
 import json
+import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rljob_api.lifecycle import WorkerId
 from rljob_api.spec.job import GROUP, PLURAL
 from rljob_api.spec.pods import WORKER_CONTAINER
-from rljob_operator.dashboard.history import GLANCE_ANNOTATION, HISTORY_LABEL, History, Json, history_name
+from rljob_operator.dashboard.history import GLANCE_ANNOTATION, HISTORY_LABEL, History, Json, history_name, names_of
 from rljob_operator.dashboard.kube import MERGE_PATCH, ApiError, Kube, path
 from rljob_operator.dashboard.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
 from rljob_operator.names import ATTEMPT_LABEL, INDEX_LABEL, ROLE_LABEL, UID_LABEL
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _FROM_CACHE = {"resourceVersion": "0"}  # spares etcd, which every open page would otherwise read all day
+# A pod holds its devices from when it has a node until it has ended, also while it is being deleted.
+_PLACED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+_NAMESPACE = re.compile(r"[a-z0-9][-a-z0-9]{0,62}")
 _MAX_NAMESPACES = 50
 _PODS_WITH_EVENTS = 4
 
@@ -26,14 +32,17 @@ class ClusterSource:
         return {"mode": "cluster", "name": self._user_name(), "place": self._kube.context}
 
     def jobs(self, namespaces: list[str]) -> tuple[list[tuple[Json, Json]], list[str] | None]:
+        named = list(dict.fromkeys(filter(_NAMESPACE.fullmatch, namespaces)))
         if self._only:
-            return self.listed(self._only), [self._only]
-        with _unless(403):
-            return self.listed(None), None
-        found, readable = [], []
-        for namespace in self._likely_namespaces(namespaces):
+            found, readable = self._with_pods(self._only), [self._only]
+            others = [namespace for namespace in named if namespace != self._only]
+        else:
             with _unless(403):
-                found += self.listed(namespace)
+                return self._with_pods(None), None
+            found, readable, others = [], [], self._likely_namespaces(named)
+        for namespace in others[:_MAX_NAMESPACES]:
+            with _unless(403):
+                found += self._with_pods(namespace)
                 readable.append(namespace)
         return found, readable
 
@@ -44,11 +53,7 @@ class ClusterSource:
         return {"suspend": self._may_patch(job, ""), "scale": self._may_patch(job, "scale")}
 
     def history(self, job: Json) -> Json:
-        history, progress = self._stored(job), job.get("status", {}).get("progress", {})
-        # The status is written more often than the history.
-        if progress.get("metrics"):
-            history.curves.extend([{**progress["metrics"], "step": progress.get("step", 0)}])
-        return history.view()
+        return self._stored(job).view()
 
     def samples(self, job: Json, step: int | None) -> Json:
         kept = self._stored(job).samples
@@ -62,16 +67,26 @@ class ClusterSource:
         workers = [
             _worker(pod)
             for pod in pods["items"]
-            if any(owner["uid"] == uid for owner in pod["metadata"].get("ownerReferences", ()))
-            and ROLE_LABEL in pod["metadata"]["labels"]
+            if _is_owned(pod["metadata"], uid) and ROLE_LABEL in pod["metadata"]["labels"]
         ]
         return sorted(workers, key=lambda each: (each["role"] != "trainer", -each["attempt"], each["number"]))
+
+    def placed(self, job: Json) -> dict[str, int] | None:
+        uid = job["metadata"]["uid"]
+        with _unless(403):
+            return self._placed(job["metadata"]["namespace"], f"{UID_LABEL}={uid}")[uid]
+        return None
+
+    def worker_name(self, job: Json, worker: WorkerId) -> str:
+        return names_of(job).pod(worker)
 
     def events(self, job: Json) -> list[Json]:
         """The job's, and those of the first few pods that are not running: they say why."""
         uids = [job["metadata"]["uid"]]
         with _unless(403):
-            uids += [worker["uid"] for worker in self.workers(job) if worker["state"] != "Running"][:_PODS_WITH_EVENTS]
+            idle = [worker for worker in self.workers(job) if worker["state"] != "Running"]
+            idle.sort(key=lambda worker: bool(worker["node"]))  # why a pod has no node is told nowhere else
+            uids += [worker["uid"] for worker in idle[:_PODS_WITH_EVENTS]]
         route = path("events", job["metadata"]["namespace"])
         found = [self._kube.get(route, fieldSelector=f"involvedObject.uid={uid}")["items"] for uid in uids]
         events = sorted((event for items in found for event in items), key=_event_order, reverse=True)
@@ -135,7 +150,25 @@ class ClusterSource:
         with _unless(403):
             listed = self._kube.request("GET", path("namespaces"), query=_FROM_CACHE, accept=_METADATA_ONLY)
             likely += [item["metadata"]["name"] for item in listed["items"]]
-        return list(dict.fromkeys(likely))[:_MAX_NAMESPACES]
+        return list(dict.fromkeys(likely))
+
+    def _with_pods(self, namespace: str | None) -> list[tuple[Json, Json]]:
+        jobs = self.listed(namespace)
+        with _unless(403):
+            placed = self._placed(namespace, UID_LABEL) if jobs else {}
+            return [(job, glance | {"placed": placed[job["metadata"]["uid"]]}) for job, glance in jobs]
+        return jobs
+
+    def _placed(self, namespace: str | None, selector: str) -> dict[str, dict[str, int]]:
+        """For any job's UID, its pods of each role that hold devices."""
+        query = _FROM_CACHE | {"labelSelector": selector, "fieldSelector": _PLACED}
+        listed = self._kube.request("GET", path("pods", namespace), query=query, accept=_METADATA_ONLY)
+        counts: dict[str, dict[str, int]] = defaultdict(lambda: {"trainer": 0, "generation": 0})
+        for metadata in (item["metadata"] for item in listed["items"] or ()):
+            uid, role = metadata["labels"][UID_LABEL], metadata["labels"].get(ROLE_LABEL)
+            if role in counts[uid] and _is_owned(metadata, uid):
+                counts[uid][role] += 1
+        return counts
 
     def _glances(self, namespace: str | None) -> dict[tuple[str, str], Json]:
         glances, query = {}, _FROM_CACHE | {"labelSelector": HISTORY_LABEL}
@@ -163,6 +196,10 @@ def _unless(status: int) -> Iterator[None]:
     except ApiError as error:
         if error.status != status:
             raise
+
+
+def _is_owned(metadata: Json, uid: str) -> bool:
+    return any(owner["uid"] == uid for owner in metadata.get("ownerReferences", ()))
 
 
 def _event_order(event: Json) -> tuple[str, int]:

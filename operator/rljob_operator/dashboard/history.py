@@ -48,6 +48,7 @@ class History:
     samples: dict[int, list[Json]] = field(default_factory=dict)  # by step
     attempt: int | None = None  # the one that was last followed
     checkpoint_step: int = 0  # the newest that it told of
+    outdated: bool = False  # the curves are to be read again from the first step
 
     def mark(self, kind: MarkKind, step: int, text: str) -> None:
         same_kind = [mark for mark in self.marks if mark["kind"] == kind]
@@ -55,8 +56,9 @@ class History:
             self.marks.remove(same_kind[0])
         self.marks.append({"kind": kind, "step": step, "text": text})
 
-    def drop_after(self, step: int) -> None:
-        self.curves.drop_after(step)
+    def abandon_after(self, step: int) -> None:
+        """A step cannot be taken out of a mean or an extreme again, so the curves start over."""
+        self.outdated = True
         self.samples = {kept: lines for kept, lines in self.samples.items() if kept <= step}
 
     def add_samples(self, lines: Any) -> None:
@@ -85,6 +87,7 @@ class History:
             "samples": self.samples,
             "attempt": self.attempt,
             "checkpointStep": self.checkpoint_step,
+            "outdated": self.outdated,
         }
         packed = gzip.compress(json.dumps(content, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
         return {
@@ -112,6 +115,7 @@ class History:
                 {int(step): list(lines) for step, lines in content["samples"].items()},
                 content["attempt"],
                 int(content["checkpointStep"]),
+                bool(content.get("outdated", True)),  # release 0.1.0 kept no exact figures
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError, zlib.error):
             return cls()

@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from rljob_api.protocol import HISTORY_ROUTE, SAMPLES_ROUTE, Report
-from rljob_operator.dashboard.history import History, Json, history_name
+from rljob_operator.dashboard.curves import Curves
+from rljob_operator.dashboard.history import MAX_POINTS, History, Json, history_name
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ _MAX_PAGES = 20  # in one call; a long way behind, the next call goes on
 class _Followed:
     job: Json
     history: History | None = None
+    successor: Curves | None = None  # takes the place of outdated curves, once it has caught up
     unsaved: bool = False
     save_at: float = 0.0
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -67,17 +69,23 @@ class HistoryKeeper:
                 await self._read(job["metadata"]["namespace"], history_name(job))
             )
         history = followed.history
-        followed.unsaved |= _note_attempt(history, job, report) | _note_checkpoint(history, report)
-        before = history.curves.last_step
+        if _note_attempt(history, job, report):
+            followed.unsaved, followed.successor = True, None
+        followed.unsaved |= _note_checkpoint(history, report)
+        if history.outdated and followed.successor is None:
+            followed.successor = Curves(MAX_POINTS)
+        curves, before = followed.successor or history.curves, history.curves.last_step
         for _ in range(_MAX_PAGES):
-            after = history.curves.last_step
+            after = curves.last_step
             if after < report.step:
                 lines = json.loads(await fetch(f"{HISTORY_ROUTE}?after={after}"))
-                await asyncio.to_thread(history.curves.extend, lines)
-            if history.curves.last_step == after:
+                await asyncio.to_thread(curves.extend, lines)
+            if curves.last_step == after:
+                followed.unsaved |= history.outdated
+                history.curves, history.outdated, followed.successor = curves, False, None
                 break
-            followed.unsaved = True
-        if history.curves.last_step > before:
+            followed.unsaved |= not history.outdated
+        if history.curves.last_step != before:
             history.add_samples(json.loads(await fetch(SAMPLES_ROUTE)))
 
     async def _save(self, followed: _Followed) -> None:
@@ -102,7 +110,7 @@ def _note_attempt(history: History, job: Json, report: Report) -> bool:
         failed = failure.get("attempt", -1) >= history.attempt
         text = f"Restarted after {failure['reason']}" if failed else "Resumed"
         history.mark("restart", max(history.curves.last_step, failure["step"] if failed else 0), text)
-        history.drop_after(min(history.checkpoint_step, report.step) or -1)
+        history.abandon_after(min(history.checkpoint_step, report.step) or -1)
     history.attempt = report.attempt
     return True
 

@@ -9,9 +9,11 @@ import yaml
 from rljob_operator.dashboard.history import Json
 from rljob_operator.dashboard.kube import ApiError
 from rljob_operator.dashboard.source import Source
-from rljob_operator.dashboard.summary import allocation, plan_of, step_time, summarize
+from rljob_operator.dashboard.standing import blamed_worker
+from rljob_operator.dashboard.step_time import step_time
+from rljob_operator.dashboard.summary import allocation, group_size, plan_of, summarize
 
-_JOB = "/api/jobs/{namespace}/{name}"
+_JOB = "/api/jobs/{namespace:[^/]+}/{name:[^/]+}"  # the default pattern would refuse a folder with braces in its name
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -44,7 +46,9 @@ def _job(call: Call) -> Json:
     except ApiError as error:
         history, refusal = {}, str(error)
     staleness = job["spec"].get("algorithm", {}).get("maxStaleness", 0)
-    return summarize(job, history.pop("glance", {})) | {
+    blamed = blamed_worker(job)
+    return summarize(job, history.pop("glance", {}) | {"placed": call.source.placed(job)}) | {
+        "blamedWorker": blamed and call.source.worker_name(job, blamed),
         "status": {key: status.get(key) for key in ("warnings", "lastFailure", "outputUri", "readyReplicas")},
         "checkpointStep": status.get("progress", {}).get("checkpointStep"),
         "allocation": plan and allocation(plan) | {"text": job["spec"].get("allocation", "d1m1p1")},
@@ -52,6 +56,11 @@ def _job(call: Call) -> Json:
         "historyRefusal": refusal,
         "stepTime": step_time(history["curves"], plan, staleness) if history else None,
     }
+
+
+def _samples(call: Call) -> Json:
+    job = call.job()
+    return call.source.samples(job, call.number("step")) | {"groupSize": group_size(job)}
 
 
 def _manifest(call: Call) -> Json:
@@ -81,7 +90,7 @@ ROUTES: dict[tuple[str, str], Callable[[Call], Any]] = {
     ("GET", "/api/jobs"): _jobs,
     ("GET", _JOB): _job,
     ("GET", f"{_JOB}/rights"): lambda call: call.source.rights(call.job()),
-    ("GET", f"{_JOB}/samples"): lambda call: call.source.samples(call.job(), call.number("step")),
+    ("GET", f"{_JOB}/samples"): _samples,
     ("GET", f"{_JOB}/workers"): lambda call: call.source.workers(call.job()),
     ("GET", f"{_JOB}/events"): lambda call: call.source.events(call.job()),
     ("GET", f"{_JOB}/logs/{{worker}}"): lambda call: {"text": call.source.log(call.job(), call.values["worker"])},

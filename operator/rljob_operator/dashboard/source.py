@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from rljob_api.lifecycle import WorkerId
 from rljob_operator.dashboard.history import Json
 
 MAX_EVENTS = 200
@@ -16,7 +17,7 @@ class Source(Protocol):
         """`mode` (cluster or folders), `name` and `place`, for the page's header."""
 
     def jobs(self, namespaces: list[str]) -> tuple[list[tuple[Json, Json]], list[str] | None]:
-        """Each job with its glance, and the namespaces that were read, or None for all.
+        """Each job with its glance and what is `placed`, and the namespaces that were read, or None for all.
 
         `namespaces` are tried for a viewer who may not list the whole cluster.
         """
@@ -34,6 +35,11 @@ class Source(Protocol):
 
     def workers(self, job: Json) -> list[Json]:
         """Each pod or process: its `name`, `role`, `number`, `attempt`, `state` and `node`."""
+
+    def placed(self, job: Json) -> dict[str, int] | None:
+        """How many workers of each role hold devices now, or None if only the status can tell."""
+
+    def worker_name(self, job: Json, worker: WorkerId) -> str: ...
 
     def events(self, job: Json) -> list[Json]:
         """The `time`, `type`, `reason`, `message` and `about` of each, newest first."""

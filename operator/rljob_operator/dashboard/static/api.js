@@ -14,6 +14,10 @@ export const token = {
 
 export const jobPath = (job) => `jobs/${encodeURIComponent(job.namespace)}/${encodeURIComponent(job.name)}`;
 
+/** The address of a job's page. `run` keeps it from ever showing a later job of the same name. */
+export const jobLink = (job, tab = "", query = {}) =>
+  `#/${jobPath(job)}${tab && `/${tab}`}?${new URLSearchParams({ run: job.run, ...query })}`;
+
 export async function request(path, { body, tag, signal } = {}) {
   const headers = {
     ...(token.get() && { Authorization: `Bearer ${token.get()}` }),
@@ -80,9 +84,13 @@ export function useStored(key, initial) {
   return [value, store];
 }
 
-/** The jobs, from the whole cluster or else from the namespaces that the viewer has named. */
-export function useJobs() {
+/** The jobs, from the whole cluster or else from the namespaces that the viewer, or the address, has named. */
+export function useJobs(linked = []) {
   const [named, setNamed] = useStored("namespaces", []);
-  const poll = usePoll(`jobs?${new URLSearchParams({ namespaces: named })}`);
+  const poll = usePoll(`jobs?${new URLSearchParams({ namespaces: [...new Set([...linked, ...named])].sort() })}`);
+  const found = linked.filter((name) => poll.data?.namespaces?.includes(name) && !named.includes(name));
+  useEffect(() => {
+    if (found.length) setNamed([...named, ...found]);
+  }, [found.join()]);
   return { ...poll, data: poll.data ?? poll.previous, named, setNamed };
 }

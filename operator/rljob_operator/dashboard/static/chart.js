@@ -1,7 +1,8 @@
-// A line chart over steps, drawn by uPlot. A line is {label, steps, values} and perhaps {low, high}.
+// A line chart over steps, drawn by uPlot. Its lines come from readings.js.
 import { createContext, html, useContext, useLayoutEffect, useMemo, useRef, useState } from "./vendor/htm-preact.js";
 import { useStored } from "./api.js";
 import { count, number, plural, tick } from "./format.js";
+import { readingOf } from "./readings.js";
 
 export const Theme = createContext("light");
 export const COLOURS = 8;
@@ -10,15 +11,6 @@ export const COLOURS = 8;
 const FEW_POINTS = 12;
 const COLUMNS_PER_LINE = 4;
 const STEP_INCREMENTS = Array.from({ length: 30 }, (_, n) => [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
-
-/** One metric of a history as a line, or null. */
-export function lineOf(curves, name, label = name) {
-  const series = curves.series[name];
-  if (!series) return null;
-  const kept = (column) => column?.filter((_, index) => series.mean[index] != null);
-  const merged = curves.width > 1 ? { low: kept(series.low), high: kept(series.high) } : {};
-  return { label, steps: kept(curves.steps), values: kept(series.mean), ...merged };
-}
 
 /** What the charts of a page share. */
 export function useView() {
@@ -133,11 +125,7 @@ function optionsOf(holder, now, setCursor) {
   };
 }
 
-/** The line's value at or before a step. A line that has ended has none. */
-function valueAt(line, step) {
-  if (step == null) return line.values.at(-1);
-  return step > line.steps.at(-1) ? null : line.values[line.steps.findLastIndex((each) => each <= step)];
-}
+const Reading = ({ value, when }) => html`<b>${number(value)}</b>${when && html` <small>${when}</small>`}`;
 
 function onKey(event, plot, cursor, view) {
   const { min, max } = plot.scales.x;
@@ -180,7 +168,7 @@ export function Chart({ title, lines, view, marks = [], span, kind = "" }) {
       <figcaption>
         <h3>${title}</h3>
         <span class="muted where">${where}</span>
-        ${lines.length === 1 && !kind.includes("named") && html`<b>${number(valueAt(lines[0], cursor))}</b>`}
+        ${lines.length === 1 && !kind.includes("named") && html`<span class="reading"><${Reading} ...${readingOf(lines[0], cursor)} /></span>`}
       </figcaption>
       <div class="plot" ref=${holder} tabindex="0" role="img"
         aria-label="${title}, ${plural(columns[0].length, "point")}. Arrow keys move along it, plus zooms in."
@@ -189,7 +177,7 @@ export function Chart({ title, lines, view, marks = [], span, kind = "" }) {
       ${(lines.length > 1 || kind.includes("named")) && html`
         <ul class="legend">
           ${lines.map((line, index) => html`
-            <li><i class="line-${(line.colour ?? index) % COLOURS}" />${line.label} <b>${number(valueAt(line, cursor))}</b></li>`)}
+            <li><i class="line-${(line.colour ?? index) % COLOURS}" />${line.label} <${Reading} ...${readingOf(line, cursor)} /></li>`)}
         </ul>`}
     </figure>`;
 }

@@ -12,7 +12,10 @@ const exponential = (value) => Number(value.toPrecision(3)).toExponential();
 
 export function number(value) {
   if (!Number.isFinite(value)) return NONE;
-  return tiny(value) ? exponential(value) : (Math.abs(value) >= 10000 ? compact : plain).format(value + 0);
+  if (tiny(value)) return exponential(value);
+  // With three digits, 4,999 would pass for exactly 5,000.
+  if (Math.abs(value) >= 1000 && Math.abs(value) < 10000) return whole.format(Math.round(value));
+  return (Math.abs(value) >= 10000 ? compact : plain).format(value + 0);
 }
 
 /** With enough digits to tell neighbouring ticks apart. */
@@ -20,7 +23,12 @@ export const tick = (value) => (tiny(value) ? exponential(value) : precise.forma
 
 export const count = (value) => (Number.isFinite(value) ? whole.format(value) : NONE);
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-export const percent = (share) => `${Math.round(100 * share)}%`;
+/** Only none and all are written as 0% and 100%. */
+export function percent(share) {
+  const points = Math.round(100 * share);
+  return `${points === 0 && share > 0 ? "< 1" : points === 100 && share < 1 ? "> 99" : points}%`;
+}
+
 export const seconds = (value) => (value < 1 ? `${Math.round(1000 * value) || "< 1"} ms` : `${number(value)} s`);
 
 export function duration(total) {

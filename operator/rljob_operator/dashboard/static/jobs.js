@@ -1,25 +1,26 @@
 // Every job that the viewer may see.
 import { html, useEffect, useRef, useState } from "./vendor/htm-preact.js";
-import { jobPath, useJobs } from "./api.js";
+import { jobLink, useJobs } from "./api.js";
 import { MAX_COMPARED, compareLink, jobKey } from "./compare.js";
-import { age, clock, count, duration, number, plural } from "./format.js";
-import { Badge, Empty, Loaded, Message, Notice, Progress, Sparkline, Stat } from "./parts.js";
+import { clock, count, duration, number, plural } from "./format.js";
+import { Age, Badge, Empty, Loaded, Message, Notice, Progress, Sparkline, Stat } from "./parts.js";
 import { setQuery, useTitle } from "./router.js";
 
 const PAGE_SIZE = 50;
-const PHASES = ["Running", "Starting", "Restarting", "Pending", "Suspended", "Failed", "Succeeded", "Unknown"];
+const STATES = ["Running", "Starting", "Restarting", "Pending", "Suspending", "Suspended", "Deleting", "Failed", "Succeeded", "Unknown"];
 
 const sum = (jobs, value) => jobs.reduce((total, job) => total + value(job), 0);
 const finished = (job) => job.phase === "Succeeded" || job.phase === "Failed";
-const idleness = (job) => (finished(job) ? 2 : Number(job.phase === "Suspended"));
+const idleness = (job) => (finished(job) ? 2 : Number(job.state === "Suspended"));
 const activeThenNewest = (a, b) =>
   idleness(a) - idleness(b) || Date.parse(b.created) - Date.parse(a.created) || a.name.localeCompare(b.name);
 
 export function JobsPage({ query, viewer }) {
   useTitle("Jobs");
-  const poll = useJobs();
+  const linked = query.get("namespace");
+  const poll = useJobs(linked ? [linked] : []);
   return html`
-    <div class="heading"><h1>Jobs</h1>${poll.data?.namespaces && html`<${Namespaces} poll=${poll} />`}</div>
+    <div class="heading"><h1>Jobs</h1>${poll.data?.namespaces && html`<${Namespaces} poll=${poll} linked=${linked} />`}</div>
     <${Loaded} poll=${poll}>
       ${(data) => (data.jobs.length ? html`<${Jobs} jobs=${data.jobs} query=${query} viewer=${viewer} />` : nothing(data, viewer))}
     <//>`;
@@ -40,7 +41,7 @@ function nothing({ namespaces }, viewer) {
 }
 
 /** For a viewer whose rights end at some namespaces. */
-function Namespaces({ poll }) {
+function Namespaces({ poll, linked }) {
   const [asked, setAsked] = useState("");
   const readable = poll.data.namespaces;
   const add = (event) => {
@@ -50,7 +51,7 @@ function Namespaces({ poll }) {
     poll.setNamed([...new Set([...poll.named.filter((each) => readable.includes(each)), name])]);
     event.target.reset();
   };
-  const refused = asked && poll.path && !readable.includes(asked);
+  const refused = poll.path && [asked, linked].find((name) => name && !readable.includes(name));
   return html`
     <span class="muted">${readable.length > 0 && `in ${readable.join(", ")}`}</span>
     <form class="actions" onSubmit=${add}>
@@ -58,7 +59,7 @@ function Namespaces({ poll }) {
         pattern="[a-z0-9][\\-a-z0-9]{0,62}" title="Lower-case letters, digits and hyphens" />
       <button>Add</button>
     </form>
-    ${refused && html`<${Notice}>You may not list the RLJobs in ${asked}.<//>`}`;
+    ${refused && html`<${Notice}>You may not list the RLJobs in ${refused}.<//>`}`;
 }
 
 function Jobs({ jobs, query, viewer }) {
@@ -72,7 +73,7 @@ function Jobs({ jobs, query, viewer }) {
     const text = `${job.name} ${job.algorithm} ${job.model ?? ""} ${job.reason}`.toLowerCase();
     return words.every((word) => text.includes(word));
   });
-  const shown = found.filter((job) => !phase || job.phase === phase).sort(activeThenNewest);
+  const shown = found.filter((job) => !phase || job.state === phase).sort(activeThenNewest);
   const toggle = (key) => setChosen(chosen.includes(key) ? chosen.filter((each) => each !== key) : [...chosen, key]);
   const place = viewer.mode === "folders" ? "folders" : "namespaces";
   return html`
@@ -112,7 +113,7 @@ function Totals({ jobs }) {
   const waiting = jobs.filter((job) => job.devices.waitedFor);
   return html`
     <dl class="stats card">
-      <${Stat} label="Running" value=${count(sum(jobs, (job) => job.phase === "Running"))}>of ${plural(jobs.length, "job")}<//>
+      <${Stat} label="Running" value=${count(sum(jobs, (job) => job.state === "Running"))}>of ${plural(jobs.length, "job")}<//>
       <${Stat} label="Held up" value=${count(stuck)}>and ${count(sum(jobs, (job) => job.phase === "Failed"))} failed<//>
       <${Stat} label="Devices in use" value=${count(sum(jobs, (job) => job.devices.inUse))} />
       <${Stat} label="Devices waited for" value=${count(sum(jobs, (job) => job.devices.waitedFor))}>
@@ -140,10 +141,10 @@ function Search({ value }) {
 }
 
 function PhaseFilter({ jobs, phase }) {
-  const amount = (name) => sum(jobs, (job) => !name || job.phase === name);
+  const amount = (name) => sum(jobs, (job) => !name || job.state === name);
   return html`
     <div class="segments" role="group" aria-label="Phase">
-      ${["", ...PHASES].filter((name) => !name || name === phase || amount(name)).map((name) => html`
+      ${["", ...STATES].filter((name) => !name || name === phase || amount(name)).map((name) => html`
         <button key=${name} aria-pressed=${name === phase} onClick=${() => setQuery("phase", name)}>
           ${name || "All"} <span class="muted">${count(amount(name))}</span>
         </button>`)}
@@ -162,10 +163,10 @@ function Row({ job, chosen, toggle }) {
             disabled=${!checked && chosen.length >= MAX_COMPARED} />
         </td>
         <th scope="row">
-          <a href="#/${jobPath(job)}">${job.name}</a>
+          <a href=${jobLink(job)}>${job.name}</a>
           <small>${[job.namespace, job.algorithm, job.model].filter(Boolean).join(" · ")}</small>
         </th>
-        <td><${Badge} state=${job.phase} /></td>
+        <td><${Badge} state=${job.state} /></td>
         <td><small>${count(job.step)}${job.totalSteps ? ` / ${count(job.totalSteps)}` : ""}</small><${Progress} job=${job} /></td>
         <td class="figure">${duration(job.secondsLeft)}</td>
         <td>
@@ -177,7 +178,7 @@ function Row({ job, chosen, toggle }) {
         </td>
         <td class="figure">${count(job.devices.total || null)}</td>
         <td class="figure ${job.restarts ? "" : "muted"}">${count(job.restarts)}</td>
-        <td class="figure muted" title=${clock(job.created)}>${age(job.created)}</td>
+        <td class="figure muted" title=${clock(job.created)}><${Age} since=${job.created} /></td>
       </tr>
       ${job.troubled && html`
         <tr>

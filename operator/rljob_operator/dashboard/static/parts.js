@@ -1,6 +1,6 @@
 // Small pieces that the pages share. Preact sets whatever they are given as text, never as markup.
-import { html } from "./vendor/htm-preact.js";
-import { count } from "./format.js";
+import { html, useEffect, useState } from "./vendor/htm-preact.js";
+import { age, count } from "./format.js";
 
 const TONES = {
   Running: "active",
@@ -10,7 +10,9 @@ const TONES = {
   ContainerCreating: "waiting",
   Succeeded: "good",
   Completed: "good",
+  Suspending: "waiting",
   Suspended: "quiet",
+  Deleting: "quiet",
   Terminating: "quiet",
   Ended: "quiet",
   Unknown: "quiet",
@@ -21,6 +23,21 @@ export const Badge = ({ state }) => html`<span class="badge ${tone(state)}">${st
 
 /** A job's message, with what it puts in backticks set as code. */
 export const Message = ({ text }) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+
+/** It keeps time itself, since a page is not drawn again while its data stays the same. */
+export function Age({ since }) {
+  const [text, setText] = useState(() => age(since));
+  useEffect(() => {
+    const update = () => setText(age(since));
+    const timer = setInterval(update, 1000);
+    update();
+    return () => clearInterval(timer);
+  }, [since]);
+  return text;
+}
+
+/** In place of a job that has taken the name of the one that an address was made for. */
+export const REPLACED = "The run that this address was made for is gone, and another has its name.";
 
 export const Empty = ({ title, children }) => html`<div class="empty"><h2>${title}</h2>${children}</div>`;
 
@@ -33,7 +50,7 @@ export const Stat = ({ label, value, children }) => html`
   <div class="stat"><dt>${label}</dt><dd><b>${value}</b>${children && html`<span>${children}</span>`}</dd></div>`;
 
 export const Progress = ({ job }) => html`
-  <progress class=${tone(job.phase)} value=${job.totalSteps ? job.step : 0} max=${job.totalSteps || 1}
+  <progress class=${tone(job.state)} value=${job.totalSteps ? job.step : 0} max=${job.totalSteps || 1}
     aria-label="Step ${count(job.step)} of ${count(job.totalSteps)}" />`;
 
 /** Calls its child with the data once there is some, and shows an error in its place or above it. */

@@ -22,6 +22,8 @@ export function useRoute() {
   return route;
 }
 
+export const getQuery = (name) => read().query.getAll(name);
+
 /** Sets one parameter, to any number of values, without adding to the browser's history. */
 export function setQuery(name, ...values) {
   const { query } = read();

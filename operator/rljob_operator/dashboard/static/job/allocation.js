@@ -1,10 +1,10 @@
 // The allocation drawn as pods, each with its ranks.
 import { html, useState } from "../vendor/htm-preact.js";
-import { jobPath, usePoll } from "../api.js";
+import { jobLink, jobPath, usePoll } from "../api.js";
 import { count, plural } from "../format.js";
 import { Badge, Empty } from "../parts.js";
 
-const MAX_DRAWN = 128;
+const MAX_DRAWN = 256;
 
 const upTo = (length) => Array.from({ length: Math.min(length, MAX_DRAWN) }, (_, index) => index);
 const layoutText = ({ data, tensor, pipeline }) => `d${data}m${tensor}p${pipeline}`;
@@ -24,7 +24,7 @@ export function Allocation({ job }) {
   const { layout } = models[chosen];
   const pod = (role, number, devices) => {
     const worker = workers.find((each) => each.role === role && each.number === number);
-    const logs = worker && `#/${jobPath(job)}/logs?${new URLSearchParams({ worker: worker.name })}`;
+    const logs = worker && jobLink(job, "logs", { worker: worker.name });
     return html`
       <li class="card pod">
         <header>

@@ -1,18 +1,12 @@
 // A job's charts, and where the time of a step goes.
 import { html, useMemo } from "../vendor/htm-preact.js";
-import { COLOURS, Chart, ViewControls, lineOf, useView } from "../chart.js";
-import { count, percent, seconds } from "../format.js";
+import { COLOURS, Chart, ViewControls, useView } from "../chart.js";
+import { count, percent, plural, seconds } from "../format.js";
 import { Empty } from "../parts.js";
+import { lineOf, rateOf } from "../readings.js";
 import { setQuery } from "../router.js";
 
 const MAX_FOUND = 12;
-
-function throughput(curves, name, label) {
-  const [amounts, times] = [curves.series[name]?.mean, curves.series.step_seconds?.mean];
-  if (!amounts || !times) return null;
-  const mean = amounts.map((amount, index) => (amount != null && times[index] ? amount / times[index] : null));
-  return lineOf({ ...curves, series: { [name]: { mean } } }, name, label);
-}
 
 function standardCharts(curves) {
   const line = (name, label) => lineOf(curves, name, label);
@@ -28,7 +22,7 @@ function standardCharts(curves) {
     ["Accuracy", [line("accuracy")]],
     ["KL divergence", [line("kl")]],
     ["Completion length", [line("completion_length")]],
-    ["Tokens per second", [throughput(curves, "tokens", "trained"), throughput(curves, "completion_tokens", "generated")]],
+    ["Tokens per second", [rateOf(curves, "tokens", "trained"), rateOf(curves, "completion_tokens", "generated")]],
     ["Gradient norm", [line("grad_norm")]],
     ["Staleness", stale ? [line("staleness", "oldest"), line("staleness_mean", "mean")] : []],
     ["Learning rate", [exact(line("learning_rate"))]],
@@ -56,7 +50,8 @@ export function Curves({ job, query }) {
   if (!curves) return html`<${Empty} title="The curves could not be read"><p>${job.historyRefusal}</p><//>`;
   if (!curves.steps.length) {
     const over = job.phase === "Failed" || job.phase === "Succeeded";
-    const why = over ? "The job ended before it finished a step." : "They appear when the first step has finished.";
+    const early = over ? "The job ended before it finished a step." : "They appear when the first step has finished.";
+    const why = job.step ? "None of its steps has been copied here. They are in metrics.jsonl, in its output folder." : early;
     return html`<${Empty} title=${over ? "No curves" : "No curves yet"}><p>${why}</p><//>`;
   }
   const last = Math.max(curves.steps.at(-1), ...marks.map((mark) => mark.step), 1);
@@ -68,12 +63,14 @@ export function Curves({ job, query }) {
       <datalist id="metrics">${Object.keys(curves.series).sort().map((name) => html`<option value=${name} />`)}</datalist>
       <${ViewControls} view=${view} />
       <ul class="legend end">
+        ${curves.steps.at(-1) < job.step && html`<li>Up to step ${count(curves.steps.at(-1))}</li>`}
         ${curves.width > 1 && html`<li>A point is the mean of ${count(curves.width)} steps</li>`}
         ${has("checkpoint") && html`<li><i class="checkpoint" />checkpoint</li>`}
         ${has("restart") && html`<li><i class="restart" />restart</li>`}
       </ul>
     </div>
-    ${charts.length === 0 && html`<${Empty} title="No metric matches" />`}
+    ${charts.length === 0 && html`
+      <${Empty} title="No metric matches">${curves.hasMore && html`<p>The job logs more than are kept here. See its metrics.jsonl.</p>`}<//>`}
     <div class="charts">
       ${charts.map(([title, lines], index) => html`
         <${Chart} key=${title} title=${title} lines=${lines} view=${view} marks=${marks} span=${[0, last]}
@@ -86,7 +83,10 @@ function StepTime({ time }) {
   const total = time.parts.reduce((sum, part) => sum + part.seconds, 0);
   return html`
     <section class="card step-time" aria-label="Where a step's time goes">
-      <header><h3>Where a step's time goes</h3><b>${seconds(time.seconds)}</b></header>
+      <header>
+        <h3>Where a step's time goes</h3>
+        <span class="reading" title="The mean of the last steps"><b>${seconds(time.seconds)}</b> <small>mean of ${plural(time.steps, "step")}</small></span>
+      </header>
       <div class="shares" aria-hidden="true">
         ${time.parts.map((part, index) => html`<i class="line-${index}" style=${{ flexGrow: (100 * part.seconds) / total }} />`)}
       </div>
@@ -94,9 +94,10 @@ function StepTime({ time }) {
         ${time.parts.map((part, index) => html`
           <li>
             <i class="line-${index}" /><span>${part.label}</span>
-            <span class="muted figure">${seconds(part.seconds)}</span><b class="figure">${percent(part.seconds / total)}</b>
+            <span class="muted figure">${seconds(part.seconds)}</span><b class="figure">${percent(part.seconds / time.seconds)}</b>
           </li>`)}
       </ul>
+      ${total > 1.01 * time.seconds && html`<small>Each part is its slowest rank's, so they add up to more than the step.</small>`}
       ${time.advice && html`<p>${time.advice}</p>`}
     </section>`;
 }

@@ -1,10 +1,11 @@
 // One job: how it is doing, what can be done to it, and a tab for each way to look at it.
-import { html, useState } from "../vendor/htm-preact.js";
-import { jobPath, request, usePoll } from "../api.js";
-import { compareLink, jobKey } from "../compare.js";
-import { age, count, duration, number } from "../format.js";
-import { Badge, Loaded, Message, Notice, Progress, Stat } from "../parts.js";
-import { useTitle } from "../router.js";
+import { html, useEffect } from "../vendor/htm-preact.js";
+import { jobLink, jobPath, usePoll } from "../api.js";
+import { count, duration, number, percent } from "../format.js";
+import { Age, Badge, Empty, Loaded, Message, Notice, Progress, REPLACED, Stat } from "../parts.js";
+import { failingRewards } from "../readings.js";
+import { setQuery, useTitle } from "../router.js";
+import { Actions } from "./actions.js";
 import { Allocation } from "./allocation.js";
 import { Curves } from "./curves.js";
 import { Events, Logs, Manifest } from "./records.js";
@@ -16,41 +17,48 @@ export function JobPage({ id, tab: named, query }) {
   useTitle(id.name);
   const poll = usePoll(jobPath(id));
   const tab = Object.hasOwn(TABS, named) ? named : "curves";
-  return html`
-    <${Loaded} poll=${poll}>
-      ${(job) => html`
-        <div class="heading">
-          <div class="title">
-            <h1>${job.name}</h1>
-            <${Badge} state=${job.phase} />
-            <p class="muted">
-              <a href="#/?${new URLSearchParams({ namespace: job.namespace })}">${job.namespace}</a>
-              ${[job.algorithm, job.model, `created ${age(job.created)} ago`].filter(Boolean).map((text) => ` · ${text}`)}
-            </p>
-          </div>
-          <${Actions} job=${job} reload=${poll.reload} />
-        </div>
-        <div class="notices"><${Notices} job=${job} /></div>
-        <${Figures} job=${job} />
-        <nav class="tabs" aria-label="Views of the job">
-          ${Object.keys(TABS).map((name) => html`
-            <a href="#/${jobPath(job)}/${name}" aria-current=${name === tab ? "page" : undefined}>
-              ${name[0].toUpperCase() + name.slice(1)}
-            </a>`)}
-        </nav>
-        <${TABS[tab]} job=${job} query=${query} />`}
-    <//>`;
+  const run = query.get("run");
+  useEffect(() => {
+    if (!run && poll.data) setQuery("run", poll.data.run);
+  }, [run, poll.data?.run]);
+  const replaced = (job) => html`
+    <${Empty} title="Another run has this name"><p>${REPLACED} <a href=${jobLink(job)}>Open that one</a></p><//>`;
+  const show = (job) => html`
+    <div class="heading">
+      <div class="title">
+        <h1>${job.name}</h1>
+        <${Badge} state=${job.state} />
+        ${!job.troubled && job.state !== "Running" && html`<small><${Message} text=${job.message} /></small>`}
+        <p class="muted">
+          <a href="#/?${new URLSearchParams({ namespace: job.namespace })}">${job.namespace}</a>
+          ${[job.algorithm, job.model].filter(Boolean).map((text) => ` · ${text}`)} · created <${Age} since=${job.created} /> ago
+        </p>
+      </div>
+      <${Actions} job=${job} reload=${poll.reload} />
+    </div>
+    <div class="notices"><${Notices} job=${job} /></div>
+    <${Figures} job=${job} />
+    <nav class="tabs" aria-label="Views of the job">
+      ${Object.keys(TABS).map((name) => html`
+        <a href=${jobLink(job, name)} aria-current=${name === tab ? "page" : undefined}>${name[0].toUpperCase() + name.slice(1)}</a>`)}
+    </nav>
+    <${TABS[tab]} job=${job} query=${query} />`;
+  return html`<${Loaded} poll=${poll}>${(job) => (run && run !== job.run ? replaced(job) : show(job))}<//>`;
 }
 
 function Notices({ job }) {
-  const { lastFailure, warnings } = job.status;
-  const failed = job.phase === "Failed";
+  const log = (query) => html`<a href=${jobLink(job, "logs", query)}>See the log</a>`;
+  const failing = ({ name, evaluation, share, step }) => html`
+    <${Notice} kind=${share === 1 ? "bad" : "waiting"} title="Reward errors">
+      <code>${name}</code> failed for ${percent(share)} of the samples of ${evaluation ? "the evaluation at " : ""}step ${count(step)}. ${log()}
+    <//>`;
   return html`
     ${job.troubled && html`
-      <${Notice} kind=${failed ? "bad" : "waiting"} title=${job.reason}>
-        <${Message} text=${job.message} /> ${failed && lastFailure && html`<a href="#/${jobPath(job)}/logs">See the log</a>`}
+      <${Notice} kind=${job.state === "Failed" ? "bad" : "waiting"} title=${job.reason}>
+        <${Message} text=${job.message} /> ${job.blamedWorker && log({ worker: job.blamedWorker })}
       <//>`}
-    ${(warnings ?? []).map((text) => html`<${Notice} kind="quiet" title="Warning"><${Message} text=${text} /><//>`)}`;
+    ${failingRewards(job.history?.curves).map(failing)}
+    ${(job.status.warnings ?? []).map((text) => html`<${Notice} kind="quiet" title="Warning"><${Message} text=${text} /><//>`)}`;
 }
 
 function Figures({ job }) {
@@ -68,38 +76,4 @@ function Figures({ job }) {
       <${Stat} label="Restarts" value=${count(job.restarts)}>${job.restarts > 0 && lastFailure && `last failure: ${lastFailure.reason}`}<//>
       <${Stat} label="Checkpoint" value=${job.checkpointStep ? `step ${count(job.checkpointStep)}` : count(null)} />
     </dl>`;
-}
-
-function Actions({ job, reload }) {
-  const rights = usePoll(`${jobPath(job)}/rights`, 60000).data ?? {};
-  const [error, setError] = useState();
-  const [typed, setTyped] = useState(null);
-  const act = async (action, body) => {
-    setError(await request(`${jobPath(job)}/${action}`, { body }).then(() => null, (refusal) => refusal));
-    reload();
-  };
-  const scale = (event) => {
-    event.preventDefault();
-    act("scale", { replicas: Number(typed) });
-  };
-  const live = job.phase !== "Succeeded" && job.phase !== "Failed";
-  const servers = job.allocation?.servers;
-  return html`
-    <div class="actions">
-      ${live && rights.scale && job.allocation?.generation?.decoupled && html`
-        <form class="inline" onSubmit=${scale}>
-          <label class="inline">
-            Servers
-            <input type="number" min="0" max="4096" required value=${typed ?? servers}
-              onInput=${(event) => setTyped(event.target.value)} />
-          </label>
-          <button disabled=${typed == null || Number(typed) === servers}>Scale</button>
-        </form>`}
-      <a class="button" href=${compareLink([jobKey(job)])}>Compare</a>
-      ${live && rights.suspend && html`
-        <button class=${job.suspend ? "primary" : ""} onClick=${() => act("suspend", { suspend: !job.suspend })}>
-          ${job.suspend ? "Resume" : "Suspend"}
-        </button>`}
-    </div>
-    ${error && html`<${Notice} title="That was refused">${error.message}<//>`}`;
 }

@@ -34,16 +34,18 @@ export function Logs({ job, query }) {
     if (!workers.length) {
       return html`<${Empty} title="No logs"><p>The job has no pods. Those that fail or finish it are kept for their logs.</p><//>`;
     }
-    const worker = workers.find((each) => each.name === query.get("worker")) ?? workers[0];
+    const chosen = query.get("worker") ?? (workers.find((each) => each.name === job.blamedWorker) ?? workers[0]).name;
+    const worker = workers.find((each) => each.name === chosen);
+    const names = [...workers.map(({ name }) => name), ...(worker ? [] : [chosen])];
     return html`
       <div class="toolbar">
-        <select aria-label="Pod" value=${worker.name} onChange=${(event) => setQuery("worker", event.target.value)}>
-          ${workers.map(({ name }) => html`<option key=${name} value=${name}>${name}</option>`)}
+        <select aria-label="Pod" value=${chosen} onChange=${(event) => setQuery("worker", event.target.value)}>
+          ${names.map((name) => html`<option key=${name} value=${name}>${name}</option>`)}
         </select>
-        <${Badge} state=${worker.state} />
+        ${worker && html`<${Badge} state=${worker.state} />`}
         <span class="muted end">The last 1,000 lines</span>
       </div>
-      <${Log} key=${worker.name} path="${jobPath(job)}/logs/${encodeURIComponent(worker.name)}" />`;
+      <${Log} key=${chosen} path="${jobPath(job)}/logs/${encodeURIComponent(chosen)}" />`;
   };
   return html`<${Loaded} poll=${usePoll(`${jobPath(job)}/workers`)}>${show}<//>`;
 }

@@ -9,13 +9,19 @@ const MAX_SHOWN = 256;
 
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? ""));
 
-function groupsOf(lines) {
-  const groups = new Map();
+const byReward = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0;
+
+/** A group's lines follow each other, and may be only its first. Its `size` is null where nothing tells it. */
+function groupsOf(lines, usualSize) {
+  const groups = [];
   for (const line of lines) {
-    const key = JSON.stringify([line.source, line.row, line.prompt]);
-    groups.set(key, [...(groups.get(key) ?? []), line]);
+    const key = JSON.stringify([line.source, line.row, line.epoch, line.prompt]);
+    const open = groups.at(-1);
+    if (open?.key === key && open.lines.length !== open.size) open.lines.push(line);
+    else groups.push({ key, size: line.group_size ?? usualSize, lines: [line] });
   }
-  return [...groups.values()].map((group) => group.sort((a, b) => b.reward - a.reward));
+  // The log is cut off only at its end.
+  return groups.map(({ size, lines }, index) => ({ size: size ?? (index < groups.length - 1 ? lines.length : null), lines: lines.sort(byReward) }));
 }
 
 export function Samples({ job, query }) {
@@ -31,7 +37,7 @@ export function Samples({ job, query }) {
     const scale = [Math.min(0, ...rewards), Math.max(0, ...rewards)];
     return html`
       <${Steps} data=${data} wanted=${wanted} />
-      ${groupsOf(data.lines.slice(0, MAX_SHOWN)).map((group) => html`<${Group} group=${group} scale=${scale} />`)}`;
+      ${groupsOf(data.lines.slice(0, MAX_SHOWN), data.groupSize).map((group) => html`<${Group} ...${group} scale=${scale} />`)}`;
   };
   return html`<${Loaded} poll=${{ ...poll, data: poll.data ?? poll.previous }}>${show}<//>`;
 }
@@ -51,7 +57,7 @@ function Steps({ data, wanted }) {
         onInput=${(event) => go(event.target.valueAsNumber)} />
       <button aria-label="Later step" disabled=${position >= max} onClick=${() => go(position + 1)}>›</button>
       <h2>Step ${count(data.step)}</h2>
-      <span class="muted">${shown}${plural(lines.length, "sample")} · green is above its prompt's mean</span>
+      <span class="muted">${shown}${plural(lines.length, "sample")} shown · green is above its prompt's mean</span>
       <label class="inline end">
         <input type="checkbox" checked=${!wanted} onChange=${() => setQuery("step", wanted ? null : data.step)} />
         Follow the newest step
@@ -64,29 +70,34 @@ function Text({ value }) {
   return value.map((turn) => html`<small>${asText(turn?.role)}</small><pre>${asText(turn?.content ?? turn)}</pre>`);
 }
 
-function Group({ group, scale: [low, high] }) {
-  const { prompt, source, row } = group[0];
-  const mean = group.reduce((sum, line) => sum + line.reward, 0) / group.length;
+function Group({ lines, size, scale: [low, high] }) {
+  const { prompt, source, row } = lines[0];
+  const rewards = lines.map((line) => line.reward).filter(Number.isFinite);
+  const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
+  const whole = lines.length === size;
+  const part = size ? `${count(lines.length)} of ${plural(size, "completion")}` : `${plural(lines.length, "completion")}, perhaps not all`;
   return html`
     <section class="card group">
       <div class="prompt">
         <header><h3>Prompt</h3><small>${row != null && `${source} · row ${row}`}</small></header>
         <div class="text" tabindex="0"><${Text} value=${prompt} /></div>
-        <footer>mean reward ${number(mean)}</footer>
+        <footer>${whole ? "" : html`<strong>${part}</strong> · their `}mean reward ${number(mean)}</footer>
       </div>
       <ol>
-        ${group.map((line) => {
-          const parts = Object.entries(line.rewards ?? {}).filter(([name, value]) => !name.endsWith("/error") || value);
+        ${lines.map((line) => {
+          const parts = Object.entries(line.rewards ?? {}).filter(([name]) => !name.endsWith("/error"));
+          const failed = (name) => line.rewards[`${name}/error`];
           return html`
             <li class="completion">
               <header>
                 <b>${number(line.reward)}</b>
-                <progress class=${line.reward > mean ? "good" : "quiet"} aria-hidden="true"
-                  value=${high > low ? (line.reward - low) / (high - low) : 0} max="1" />
+                <progress class=${whole && line.reward != null && line.reward > mean ? "good" : "quiet"} aria-hidden="true"
+                  value=${high > low && line.reward != null ? (line.reward - low) / (high - low) : 0} max="1" />
                 ${line.truncated && html`<small>cut off</small>`}
               </header>
               <div class="text" tabindex="0"><${Text} value=${line.completion} /></div>
-              ${parts.length > 1 && html`<footer>${parts.map(([name, value]) => `${name} ${number(value)}`).join(" · ")}</footer>`}
+              ${(parts.length > 1 || parts.some(([name]) => failed(name))) && html`
+                <footer>${parts.map(([name, value]) => `${name} ${failed(name) ? "failed" : number(value)}`).join(" · ")}</footer>`}
             </li>`;
         })}
       </ol>
