@@ -20,7 +20,7 @@ from rljob_worker import outages
 from rljob_worker.data.sharing import load_shared_data
 from rljob_worker.hub import from_hub
 from rljob_worker.reporting import Reporter
-from tests.data.helpers import spec_for, understood
+from tests.data.helpers import spec_for, understood, write_lines
 from tests.support.hub import running_hub
 from tests.support.jobs import run_job
 from tests.support.ranks import run_ranks
@@ -141,6 +141,13 @@ def test_a_job_outlasts_an_outage_without_a_restart_and_shows_its_warnings(hub, 
     assert status.failures == 0
     for words in ("outage to end. spec.models.actor.path", "outage to end. spec.data.train[0]", "`label` is false"):
         assert any(words in warning for warning in status.warnings), status.warnings
+
+
+@pytest.mark.slow
+def test_a_bad_row_that_the_first_rank_meets_ends_the_job_for_all(tmp_path):
+    models = {"actor": {"path": str(tiny_model(tmp_path / "actor"))}}
+    spec = spec_for(write_lines("a.jsonl", [{"prompt": "Q"}]), "sft", models=models, allocation="d2")
+    assert "a.jsonl, line 1: has no completion" in run_job(spec.as_written(), tmp_path, check=False).status.message
 
 
 def load_on_a_pod_of_its_own(ranks, spec):

@@ -26,6 +26,7 @@ def test_it_stays_out_of_the_baseline_the_mean_and_the_pass_rate(tmp_path):
     assert [(line["reward"], line["group_size"]) for line in result.samples] == [(1, 4), (None, 4), (1, 4)]
 
 
+@pytest.mark.slow
 def test_it_is_never_the_worse_of_a_pair(tmp_path):
     assert trained(tmp_path, [1, None, 1, None], "onlineDpo").metrics[-1]["pairs"] == 0
 

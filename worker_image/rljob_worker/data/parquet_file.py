@@ -84,8 +84,9 @@ def _batches(path: Path, name: str) -> Iterator[Batch]:
 
 def _batches_of_child(path: Path, name: str) -> Iterator[Batch]:
     command = [sys.executable, "-P", "-m", __name__, str(path), name, str(MAX_UNPACKED_BYTES)]
-    # Arrow's own allocator reserves address space far ahead of its use.
-    variables = {"ARROW_DEFAULT_MEMORY_POOL": "system", "PYTHONPATH": os.pathsep.join(sys.path)}
+    # Arrow's own allocator and each thread reserve address space far ahead of its use.
+    variables = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | variables) as child:
         assert child.stdout
         try:
