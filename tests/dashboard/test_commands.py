@@ -130,10 +130,7 @@ def test_a_failure_is_watched_and_its_words_cannot_steer_the_terminal(team):
 
 def test_the_commands_tell_of_stopping_pods_and_of_the_pod_that_failed(team):
     for name in ("pausing", "halved"):
-        team.submit(name, **TWO_PODS)
-        for pod in team.until_pods(name, "trainer-0-0", "trainer-0-1"):
-            team.run(f"{name}-{pod}")
-        team.until(name, phase="Starting")
+        team.start(name, "trainer-0-0", "trainer-0-1", **TWO_PODS)
     command("suspend", "pausing")
     team.until("pausing", reason="Suspending")
     assert ["pausing", "Suspending"] in [line.split()[:2] for line in command("list").splitlines()]

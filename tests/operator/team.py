@@ -114,6 +114,14 @@ class Team:
         self.bind(pod)
         self.set_status(pod, kubelet.running(time.time(), **options))
 
+    def start(self, name, *pods, **spec):
+        """Submits a job, and runs these, which are all its pods."""
+        self.submit(name, **spec)
+        self.until_pods(name, *pods)
+        for pod in pods:
+            self.run(f"{name}-{pod}")
+        self.until(name, phase="Starting")
+
     def end(self, pod, *arguments, **options):
         self.set_status(pod, kubelet.ended(time.time(), *arguments, **options))
 

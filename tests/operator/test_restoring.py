@@ -12,11 +12,7 @@ SERVERS = ("generation-0-0", "generation-0-1")
 
 
 def start(team, name, *pods, **spec):
-    team.submit(name, **spec)
-    team.until_pods(name, *pods)
-    for pod in pods:
-        team.run(f"{name}-{pod}")
-    team.until(name, phase="Starting")
+    team.start(name, *pods, **spec)
     wait_for(lambda: team.objects(SERVICES, name), "the Services")
 
 

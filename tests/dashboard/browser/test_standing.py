@@ -28,21 +28,13 @@ def visit(page, dashboard, team, accounts):
     return visit
 
 
-def start(team, name, *pods, **spec):
-    team.submit(name, **spec)
-    team.until_pods(name, *pods)
-    for pod in pods:
-        team.run(f"{name}-{pod}")
-    team.until(name, phase="Starting")
-
-
 def expect_standing(page, state, devices):
     expect(page.locator(".title .badge")).to_have_text(state)
     expect(page.locator(".stat", has_text="Devices in use").locator("b")).to_have_text(str(devices))
 
 
 def test_devices_are_in_use_until_their_pods_have_stopped(page, dashboard, team, accounts, visit):
-    start(team, "stopping", *PODS, **DECOUPLED)
+    team.start("stopping", *PODS, **DECOUPLED)
     team.change("stopping", suspend=True)
     team.until("stopping", reason="Suspending")
     visit("stopping")
@@ -60,7 +52,7 @@ def test_devices_are_in_use_until_their_pods_have_stopped(page, dashboard, team,
 
 
 def test_a_job_that_is_being_deleted(page, team, visit):
-    start(team, "leaving", "trainer-0-0")
+    team.start("leaving", "trainer-0-0")
     team.request("DELETE", JOBS, "leaving", {"propagationPolicy": "Foreground"})
     with page.expect_response("**/rights"):
         visit("leaving")
@@ -142,7 +134,7 @@ def test_a_second_click_or_key_press_does_not_undo_resume(page, team, visit):
     ],
 )
 def test_see_the_log_opens_the_pod_that_failed(page, team, visit, name, spec, pods, failing):
-    start(team, name, *pods, **spec)
+    team.start(name, *pods, **spec)
     team.set_status(f"{name}-{failing}", kubelet.ended(time.time() - 20, "failed", "InvalidModel", "it is broken."))
     team.until(name, phase="Failed")
     visit(name)
