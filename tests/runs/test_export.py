@@ -157,3 +157,17 @@ def test_the_tokens_that_ended_its_samples_end_the_results(folder):
     result = train(folder, GRPO, fields={"sampling": {"maxNewTokens": 3, "stopTokenIds": [SPARE], "stop": ["END"]}})
     assert settings(result)["eos_token_id"] == [EOS, SPARE]
     assert any(warning.startswith("spec.sampling.stop:") for warning in result.status.warnings)
+
+
+@slow
+@pytest.mark.parametrize("job", ["grpo", "rewardModel", "rehearsal", "randomWeights"])
+def test_whatever_a_job_makes_of_a_model_with_a_vision_tower_loads_whole(folder, job):
+    vision_model(folder / "input")
+    fields, kind = {"rehearsal": job == "rehearsal"}, transformers.AutoModelForCausalLM
+    if job == "rewardModel":
+        write_rows(folder / "rows.jsonl", [{"prompt": "a", "chosen": "yes", "rejected": "no"}])
+        fields, kind = {"algorithm": {"name": job}}, transformers.AutoModelForSequenceClassification
+    actor = {"randomWeights": job == "randomWeights"}
+    result = train(folder, GRPO if job == "grpo" else SFT, fields=fields, **actor)
+    _, found = kind.from_pretrained(result.folder / "model", output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"]

@@ -86,8 +86,16 @@ def test_a_job_in_s3_resumes_past_a_corrupt_checkpoint_and_feeds_other_jobs(fold
 
     resumed = run_job(spec | {"resumeFrom": {"path": store.location, "step": 4}}, folder, "resumed")
     assert_same_run(resumed, unbroken)
-    follower = run_job(SFT | {"steps": 1, "models": {"actor": {"fromJob": "first"}}}, folder, "s3://runs/second")
+    following = SFT | {"steps": 1, "models": {"actor": {"fromJob": "first"}}}
+    follower = run_job(following, folder, "s3://runs/second")
     assert follower.status.progress.metrics["loss"] < unbroken.metrics[0]["loss"]
+
+    with start_job(following, folder, "s3://runs/second") as again:
+        assert (again.start.finished, again.start.warnings) == (True, ())
+    Store("s3://runs").remove("first")
+    run_job(SFT | {"steps": 1}, folder, store.location)
+    with pytest.raises(UserError, match="the model of first"):
+        run_job(following, folder, "s3://runs/second")
 
 
 def test_an_object_appears_whole_or_not_at_all_and_only_one_job_claims_a_name():

@@ -178,9 +178,10 @@ def test_after_a_chains_first_job_is_retrained_the_later_ones_are_not_finished(f
     torch.testing.assert_close(weights_of(folder / "outputs/second"), weights_of(folder / "outputs/first"))
 
 
-def test_a_finished_run_answers_only_for_the_same_weights_and_rows_and_names_edited_code(folder, run):
+@pytest.mark.parametrize("template", [None, pytest.param("own.jinja", marks=slow)])
+def test_a_finished_run_answers_only_for_the_same_weights_and_rows_and_names_edited_code(folder, run, template):
     spec = SFT | {"steps": 1, "models": {"actor": {"path": "./base"}}}
-    spec["data"] = spec["data"] | {"eval": [{"path": "held/*.jsonl"}], "chatTemplate": "own.jinja"}
+    spec["data"] = spec["data"] | {"eval": [{"path": "held/*.jsonl"}], "chatTemplate": template}
     (folder / "own.jinja").write_text(CHAT_TEMPLATE)
     tiny_model(folder / "base")
     (folder / "held").mkdir()

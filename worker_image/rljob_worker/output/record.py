@@ -47,7 +47,9 @@ def read_record(store: Store) -> JobRecord | None:
 
 def refuse_foreign_files(store: Store, names: Collection[str] = RESULTS) -> None:
     """For a folder with no record."""
-    if found := sorted(set(names) & set(store.children())):
+    listed = sorted(set(names) & set(store.children()))
+    # Some object stores go on listing a folder whose objects have all been removed.
+    if found := [name for name in listed if store.local or store.is_file(name) or store.files(name)]:
         message = f"{store.location} holds {found[0]}, which this job would overwrite. Use another output folder."
         raise UserError(message, "OutputInUse")
 

@@ -53,7 +53,8 @@ class Store:
     def files(self, name: str = "") -> list[str]:
         """Every file under a folder, relative to that folder."""
         folder = self._path(name) + "/"
-        return [path.removeprefix(folder) for path in self._fs.find(folder) if not path.endswith("/")]
+        inside = (path for path in self._fs.find(folder) if path.startswith(folder))  # an empty one finds itself
+        return [path.removeprefix(folder) for path in inside if not path.endswith("/")]
 
     def read(self, name: str) -> bytes | None:
         try:
