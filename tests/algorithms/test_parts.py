@@ -6,6 +6,7 @@ import transformers
 
 from rljob_api.errors import ManifestError
 from rljob_api.spec.models import OptimizerSpec
+from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.learning_rate import learning_rate
 from rljob_worker.stats import Stats
 from tests.algorithms.steps import step_spec
@@ -83,3 +84,13 @@ HELD_OUT = {"train": [{"path": "a.jsonl"}], "eval": [{"path": "b.jsonl"}]}
 def test_fields_that_would_do_nothing_are_refused(name, fields, message):
     with pytest.raises(ManifestError, match=message):
         step_spec("model", {"name": name}, **fields)
+
+
+def test_an_algorithms_args_come_in_the_order_that_a_cluster_gives_them(actor):
+    settings = {
+        "name": "rljob_worker.algorithms.sft:Sft",
+        "calls": ["actor_train"],
+        "args": {"b": {"z": 1, "y": 2}, "a": 3},
+    }
+    args = create_algorithm(step_spec(actor, settings), Stats(Ranks())).settings.args
+    assert (list(args), list(args["b"])) == (["a", "b"], ["y", "z"])

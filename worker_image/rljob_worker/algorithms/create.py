@@ -13,6 +13,7 @@ from rljob_worker.algorithms.online_dpo import OnlineDpo
 from rljob_worker.algorithms.ppo import Ppo
 from rljob_worker.algorithms.reward_model import RewardModel
 from rljob_worker.algorithms.sft import Sft
+from rljob_worker.data.values import as_on_a_cluster
 from rljob_worker.models import Models
 from rljob_worker.stats import Stats
 from rljob_worker.user_code import describe_error, load_attribute
@@ -36,6 +37,9 @@ def create_algorithm(spec: RLJobSpec, stats: Stats) -> Algorithm:
         raise UserError(f"{_FIELD}: `{name}` is no algorithm. Make it a subclass of rljob_worker.algorithms.Algorithm.")
     if spec.algorithm.trains and kind.updates is Algorithm.updates:
         raise UserError(f"{_FIELD}: `{name}` would train nothing. Give it an `updates` method.")
+    if spec.algorithm.args:
+        settings = spec.algorithm.model_copy(update={"args": as_on_a_cluster(spec.algorithm.args)})
+        spec = spec.model_copy(update={"algorithm": settings})
     with blamed_on_its_author(kind):
         return kind(spec, stats)
 
