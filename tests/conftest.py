@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -16,3 +17,10 @@ pytest_plugins = ["tests.support.cluster.fixtures"]
 @pytest.fixture(scope="session", autouse=True)
 def own_data_cache(tmp_path_factory):
     os.environ["RLJOB_DATA_CACHE"] = str(tmp_path_factory.mktemp("data-cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_silent_fallback(monkeypatch):
+    """A fast function that gave way to its plain twin would pass every comparison."""
+    if leaves := sys.modules.get("rljob_worker.modeling.leaves"):
+        monkeypatch.setattr(leaves, "_warn", pytest.fail)

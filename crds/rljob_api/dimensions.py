@@ -4,6 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+FUSED = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def has_fused_layers(config: Mapping[str, Any]) -> bool:
+    """Whether the worker computes its layers itself, which keeps less for the backward pass than transformers does."""
+    return config.get("model_type") in FUSED and config.get("hidden_act", "silu") == "silu"
+
 
 @dataclass(frozen=True)
 class Dimensions:
@@ -16,6 +23,8 @@ class Dimensions:
     experts: int
     vocabulary: int
     tied: bool
+    experts_per_token: int = 1
+    fused: bool = False
 
     @classmethod
     def read(cls, config: Mapping[str, Any]) -> Self | None:
@@ -41,12 +50,13 @@ class Dimensions:
             experts=size("num_experts", "num_local_experts") or 1,
             vocabulary=vocabulary,
             tied=bool(text.get("tie_word_embeddings", not gated)),
+            experts_per_token=size("num_experts_per_tok") or 1,
+            fused=has_fused_layers(config),
         )
 
     @property
     def layer_parameters(self) -> int:
-        attention = 2 * self.width * (self.query_width + self.key_width)
-        return attention + (3 if self.gated else 2) * self.width * self.feed_forward * self.experts
+        return self._layer_with(self.experts)
 
     @property
     def embedding_parameters(self) -> int:
@@ -60,3 +70,12 @@ class Dimensions:
     def cached_per_token(self) -> int:
         """The numbers in one token's keys and values."""
         return 2 * self.layers * self.key_width
+
+    def operations(self, tokens: int, pairs: int, predictions: int) -> int:
+        """In a forward pass with this many pairs of a query and a key that it sees, and rows of logits."""
+        layer = tokens * self._layer_with(self.experts_per_token) + 2 * pairs * self.query_width
+        return 2 * (self.layers * layer + predictions * self.vocabulary * self.width)
+
+    def _layer_with(self, experts: int) -> int:
+        attention = 2 * self.width * (self.query_width + self.key_width)
+        return attention + (3 if self.gated else 2) * self.width * self.feed_forward * experts

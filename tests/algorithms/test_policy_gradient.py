@@ -8,7 +8,7 @@ import torch
 from rljob_worker.ranks import Ranks
 from tests.algorithms.steps import MAX_NEW_TOKENS, Plain, plain_entropies, rollouts_of, step_spec, train_step
 from tests.support.ranks import run_ranks
-from tests.support.tiny import plain_logprobs, plain_model
+from tests.support.tiny import VOCABULARY, plain_logprobs, plain_model
 
 
 def plain_kl(estimator, logprobs, reference):
@@ -124,6 +124,28 @@ def test_stale_tokens_are_weighted_with_a_cap_and_clipped_against_the_old_policy
     plain_grpo(settings, actor, other_model, rollouts).assert_equals(step)
     assert 0 < step.metrics["importance_capped_share"] < 0.5
     assert step.metrics["logprob_mismatch"] > 0.1
+
+
+@pytest.mark.parametrize("correction", ["stale", "always"])
+def test_the_generators_gap_is_corrected_at_no_staleness_only_if_asked(actor, other_model, correction):
+    settings = {"importanceCorrection": correction, "importanceWeightCap": 1.5}
+    rollouts, batch = rollouts_of(actor, stale=True)
+    fresh = batch.with_per_token(staleness=torch.zeros_like(batch.per_token["staleness"]))
+    step = train_step(Ranks(), grpo_spec(actor, other_model, settings), fresh)
+    plain_grpo(
+        settings, actor, other_model, rollouts if correction == "always" else rollouts_of(actor)[0]
+    ).assert_equals(step)
+
+
+def test_mfu_is_the_models_arithmetic_over_the_time_and_the_devices_rate(actor, other_model, monkeypatch):
+    monkeypatch.setattr("rljob_worker.trainer.peak_operations", lambda device: 1e9)
+    _, batch = rollouts_of(actor, shapes=[(4, 3, 6)], rewards=[[0.0, 1.0]])
+    metrics = train_step(Ranks(), grpo_spec(actor, other_model, {}), batch).metrics
+    in_layers = sum(weight.numel() for weight in plain_model(actor).model.layers.parameters() if weight.dim() == 2)
+    positions = [*range(6), *range(4, 9)]  # the prompt once, and no sequence's last token
+    attention = 2 * sum(position + 1 for position in positions) * 2 * 32  # two layers, scores and values, 32 wide
+    multiplications = len(positions) * in_layers + attention + 9 * VOCABULARY * 32
+    assert metrics["mfu"] * metrics["time/actor_train"] * 1e9 == pytest.approx(6 * multiplications, rel=0.05)
 
 
 def test_each_mini_batch_is_an_update_with_its_own_denominator(actor, other_model):

@@ -37,7 +37,11 @@ def toy_spec(folder, actor, algorithm, code="", rate=1e-2, **fields):
 def without_costs(lines):
     """Metrics lines without their times and memory."""
     return [
-        {k: v for k, v in line.items() if not k.startswith(("time/", "memory/")) and not k.endswith("_seconds")}
+        {
+            k: v
+            for k, v in line.items()
+            if not k.startswith(("time/", "memory/")) and not k.endswith(("_seconds", "mfu"))
+        }
         for line in lines
     ]
 

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from rljob_api.dimensions import Dimensions
-from rljob_api.memory import estimate_memory
+from rljob_api.memory import estimate_memory, keeps_whole, micro_batch_tokens
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_job
 from tests.support.manifests import grpo_with, rljob
@@ -51,6 +51,34 @@ def test_what_saves_memory_lowers_the_estimate():
     assert trainer_gib("models.actor.lora={}") < trainer_gib() / 3
     assert trainer_gib("models.actor.activationCheckpointing=true") < trainer_gib() - 5
     assert trainer_gib("algorithm.klCoefficient=0.1") == trainer_gib()  # the reference is offloaded
+
+
+def planned(*overrides, config=SEVEN_B):
+    spec = parse_job(grpo_with(*overrides)).spec
+    plan = make_plan(spec)
+    return spec, plan, {replica.name: Dimensions.read(config) for replica in plan.replicas}
+
+
+def test_a_default_micro_batch_shrinks_to_fit_and_a_chosen_one_does_not():
+    budgets = [micro_batch_tokens(*planned("allocation=d8"), gib * GIB) for gib in (200, 80, 40)]
+    assert budgets[0] == 16384 > budgets[1] > budgets[2]
+    assert all(estimate_memory(*planned("allocation=d8"), gib * GIB)["trainer"] < gib * GIB for gib in (80, 40))
+    assert micro_batch_tokens(*planned("allocation=d8", "maxTokensPerMicroBatch=16384"), 40 * GIB) == 16384
+    assert micro_batch_tokens(*planned(), None) == 768
+
+
+def test_a_sequence_that_is_longer_than_the_micro_batch_counts_whole():
+    long = ("allocation=vllm.d1+d8", "data.maxTokens=2000", "sampling.maxNewTokens=30000")
+    assert trainer_gib(*long) == trainer_gib(*long, "maxTokensPerMicroBatch=32000") > 150
+
+
+def test_only_a_small_model_stays_whole_between_micro_batches():
+    def stays(*overrides, layers, gpu_bytes=80 * GIB):
+        _, plan, sizes = planned("allocation=d8", *overrides, config=SEVEN_B | {"num_hidden_layers": layers})
+        return keeps_whole(plan.replicas[0], sizes["actor"], gpu_bytes)
+
+    assert stays(layers=4) and not stays(layers=32) and not stays(layers=4, gpu_bytes=None)
+    assert not stays("models.actor.backendOptions.reshard_after_forward=true", layers=4)
 
 
 def test_the_command_warns_of_what_cannot_fit(tmp_path):

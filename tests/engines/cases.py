@@ -45,7 +45,7 @@ class Case:
         tying = "tied" if self.tied else "untied"
         return "-".join(filter(None, [self.backend, self.allocation, self.architecture, self.head, tying, self.label]))
 
-    def engine(self, ranks, folder, trained=True, role="actor", seed=0, max_tokens=24):
+    def engine(self, ranks, folder, trained=True, role="actor", seed=0, max_tokens=24, **config):
         if self.backend == "megatron":
             let_megatron_run_on_cpu()
         if self.backend == "deepspeed":
@@ -55,7 +55,7 @@ class Case:
         check_backend("spec.models.actor", self.backend, self.layout, model)
         calls = ("actor_train", "actor_inf") if trained else ("ref_inf",)
         replica = Replica(role, role, "spec.models.actor", model, self.layout, self.backend, calls)
-        return create_engine(EngineConfig(replica, folder, self.head, max_tokens, seed, TEMPERATURE), ranks)
+        return create_engine(EngineConfig(replica, folder, self.head, max_tokens, seed, TEMPERATURE, **config), ranks)
 
 
 def require(*backends):
@@ -101,7 +101,7 @@ def train(engine, groups, loss=loss_of):
 
 
 def weights_of(engine):
-    return {name: weight.clone() for name, weight in engine.weights()}
+    return {name: weight.to("cpu", copy=True) for name, weight in engine.weights()}
 
 
 def save(engine, folder):

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from rljob_worker.modeling import products
+from rljob_worker.modeling.cpu import products
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Outputs
 from tests.engines.cases import (
     LEARNING_RATE,

@@ -99,3 +99,11 @@ def test_a_frozen_model_that_cannot_be_written_out_stays_in_memory(tmp_path, mon
         engine.offload()
         assert torch.equal(engine.forward(batch).logprobs, before)
     assert caplog.text.count("Set TMPDIR") == 1
+
+
+def test_every_micro_batch_is_a_sign_of_life(folder):
+    signs = []
+    engine = Case().engine(Ranks(), folder, max_tokens=1, on_progress=lambda: signs.append("progress"))
+    signs.clear()
+    train(engine, GROUPS, lambda batch, outputs: signs.append("loss") or loss_of(batch, outputs))
+    assert signs == ["progress", "loss"] * 7

@@ -44,12 +44,12 @@ def token_ids(groups):
     return [[completion.token_ids for completion in group] for group in groups]
 
 
-def assert_logprobs_are_plain(folder, groups, temperature=0.7):
+def assert_logprobs_are_plain(folder, groups, temperature=0.7, tolerance=1e-4):
     plain = plain_model(folder)
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for completion in group:
             expected = plain_logprobs(plain, completed(prompt, completion.token_ids), temperature)
-            assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
+            assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -162,8 +162,34 @@ def test_tokens_follow_their_distribution(settings, expected):
     assert (shares == 0).tolist() == [share == 0 for share in expected]
 
 
-def test_two_tensor_parallel_ranks_sample_what_one_device_does(tmp_path):
-    shake(tiny_model(tmp_path, "qwen2", tied=False))
+@pytest.mark.parametrize("top_p", [1, 0.9, 0.05])
+def test_the_nucleus_of_a_large_vocabulary_is_the_sorted_ones(top_p):
+    probabilities = (torch.randn(1000, generator=torch.Generator().manual_seed(0)) * 1.5).softmax(0)
+    likeliest, order = probabilities.sort(descending=True)
+    expected = probabilities.index_fill(0, order[likeliest.cumsum(0) - likeliest >= top_p], 0)
+    tokens, _ = draw(probabilities.log().expand(4000, -1), Sampling(1, top_p=top_p), [(n, 3) for n in range(4000)])
+    shares = torch.bincount(tokens, minlength=1000) / 4000
+    assert not shares[expected == 0].any()
+    for ordering in (order, torch.arange(1000)):
+        assert_close(shares[ordering].cumsum(0), (expected / expected.sum())[ordering].cumsum(0), atol=0.03, rtol=0)
+
+
+def test_a_groups_prompt_is_stored_once(folder):
+    decoder = make_decoder(folder, cache_tokens=400)  # room for one sample, were the prompt stored for each
+    decoder.submit(0, requests_for((40,) * 300, Sampling(max_new_tokens=10), samples=8))
+    assert [len(decoder.step()) for _ in range(10)] == [0] * 9 + [1]
+    assert decoder._runner._cache.slots <= 401
+
+
+@pytest.mark.parametrize("window", [None, 5, 40])
+def test_sequences_over_several_pages_equal_the_plain_ones(tmp_path, window):
+    decoder = make_decoder(tiny_model(tmp_path, "mistral", sliding_window=window), cache_tokens=2048)  # pages of 8
+    assert_logprobs_are_plain(tmp_path, generate(decoder, sampling=replace(SAMPLING, max_new_tokens=35)))
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "olmo2", "gpt_neox"])
+def test_two_tensor_parallel_ranks_sample_what_one_device_does(tmp_path, architecture):
+    shake(tiny_model(tmp_path, architecture, tied=False))
     first, second = run_ranks(2, lambda ranks: generate(make_decoder(tmp_path, group=ranks.control)))
     assert first == second
     assert token_ids(first) == token_ids(generate(make_decoder(tmp_path)))

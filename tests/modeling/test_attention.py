@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from rljob_worker.modeling import blockwise
+from rljob_worker.modeling import blockwise, passes
 from rljob_worker.modeling.packing import lay_out
 
 # Two tokens, so that sequences often start alike, contain each other or are equal.
@@ -21,13 +21,13 @@ def plain_attention(query, key, value, window):
     return (weights @ value.repeat_interleave(2, 1)).transpose(1, 2)
 
 
-@given(sequences, st.sampled_from([None, 1, 3, 9]), st.sampled_from([1, 4, 64]))
-def test_outputs_and_gradients_equal_the_plain_ones(sequences, window, block):
+@given(sequences, st.sampled_from([None, 1, 3, 9]), st.sampled_from([1, 4, 64]), st.sampled_from([1, 3, 64]))
+def test_outputs_and_gradients_equal_the_plain_ones(sequences, window, block, shortest):
     tokens, positions, segments, paths = lay_out([torch.tensor(ids) for ids in sequences])
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, heads, tokens.numel(), 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
-    with patch.object(blockwise, "FEWEST_QUERIES", block):
-        actual = segments.attend(0, *inputs, 0.3, window)[:, torch.cat(paths)]
+    with patch.object(blockwise, "FEWEST_QUERIES", block), patch.object(passes, "SHORTEST_SHARED", shortest):
+        actual = segments.attend(0, *(each[0].transpose(0, 1) for each in inputs), 0.3, window)[None, torch.cat(paths)]
     expected = torch.cat([plain_attention(*(tensor[:, :, path] for tensor in inputs), window) for path in paths], 1)
 
     assert [tokens[0, path].tolist() for path in paths] == sequences

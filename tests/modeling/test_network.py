@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rljob_worker.batch import Batch
-from rljob_worker.modeling import attention, head, varlen
+from rljob_worker.modeling import head
 from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.outputs import Wants
 from rljob_worker.modeling.packing import pack, pad
@@ -46,32 +46,6 @@ def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, architecture):
     assert network.packs == (architecture != "gemma2")
     assert_close(outputs.logprobs, expected, atol=1e-5, rtol=1e-5)
     assert_close(gradients(network.model), gradients(plain), atol=1e-4, rtol=1e-4)
-
-
-def plain_varlen(query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size):
-    """What torch documents of its GPU kernel. tests/gpu checks the kernel itself."""
-    outputs = []
-    for q, k, v in zip(
-        query.tensor_split(query_bounds[1:-1].long()),
-        key.tensor_split(key_bounds[1:-1].long()),
-        value.tensor_split(key_bounds[1:-1].long()),
-        strict=True,
-    ):
-        assert 0 < len(q) <= most_queries and len(k) <= most_keys
-        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-        hidden = (behind < 0) | (behind > (len(k) if window_size[0] < 0 else window_size[0]))
-        weights = (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(hidden, -torch.inf).softmax(-1)
-        outputs.append(torch.einsum("hqk,khd->qhd", weights, v))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("kernel", [attention.OneByOne, varlen.VariableLengths])
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_the_layouts_for_a_gpu_give_the_same_logprobs(tmp_path, monkeypatch, architecture, kernel):
-    expected = run(tiny_model(tmp_path, architecture, **WINDOWED.get(architecture, {})))[1].logprobs
-    monkeypatch.setattr(attention, "_kernel_for", lambda value: kernel)
-    monkeypatch.setattr(varlen, "varlen_attn", plain_varlen)
-    assert_close(run(tmp_path)[1].logprobs, expected)
 
 
 def test_entropy_and_logit_range_over_several_chunks(tmp_path, monkeypatch):

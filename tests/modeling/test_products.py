@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
-from rljob_worker.modeling import products
-from rljob_worker.modeling.accumulation import add_gradients_in_place
+from rljob_worker.modeling.cpu import products
+from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from rljob_worker.batch import Batch
+from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.packing import pack
-from rljob_worker.modeling.recompute import cheap_results_recomputed
 from tests.modeling.networks import network_of
 from tests.support.tiny import random_groups, tiny_model
 

@@ -47,7 +47,7 @@ def checkpoints_of(output):
 
 
 def without_times(metrics):
-    measured = ("time/", "memory/", "step_seconds")
+    measured = ("time/", "memory/", "step_seconds", "mfu", "critic/mfu")
     return [{name: value for name, value in line.items() if not name.startswith(measured)} for line in metrics]
 
 

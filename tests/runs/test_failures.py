@@ -84,6 +84,25 @@ def test_a_stalled_job_is_restarted_and_the_log_shows_where_it_was(folder):
     assert [line["step"] for line in result.metrics] == [1, 2, 3, 4, 5, 6]
 
 
+SLOW_LOSS = """
+import time
+from rljob_worker.algorithms.sft import Sft
+
+class Slow(Sft):
+    def loss(self, batch, outputs):
+        time.sleep(4)
+        return super().loss(batch, outputs)
+"""
+
+
+@pytest.mark.slow
+def test_an_update_that_is_longer_than_the_stall_limit_is_no_stall(folder):
+    (folder / "slow.py").write_text(SLOW_LOSS)
+    changes = {"algorithm": {"name": "slow:Slow", "calls": ["actor_train"]}, "steps": 1, "batchSize": 4}
+    [line] = run_job(SFT | changes | {"stallSeconds": 10, "maxTokensPerMicroBatch": 1}, folder).metrics
+    assert line["time/actor_train"] > 10
+
+
 @pytest.mark.slow
 def test_servers_stay_up_through_a_trainer_restart_and_get_the_restored_weights(folder):
     spec = GRPO | {"allocation": "hf.d1m1p1+d1m1p1", "backoffLimit": 1, "checkpoint": {"everySteps": 3}}

@@ -1,5 +1,6 @@
 """`python -m rljob_worker`: a trainer pod or a generation server, as its assignment says."""
 
+import json
 import os
 import signal
 import sys
@@ -10,9 +11,12 @@ if __name__ == "__main__":
     # The working directory holds the user's files, and one named like a library must not replace it.
     sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
 
+    from rljob_api.protocol import ASSIGNMENT_VARIABLE
     from rljob_worker.machine import restart_without_small_block_caches
 
-    restart_without_small_block_caches()
+    # A GPU's tensors are not glibc's, and launching kernels is faster with those caches.
+    if json.loads(os.environ.get(ASSIGNMENT_VARIABLE, "{}")).get("accelerator") != "cuda":
+        restart_without_small_block_caches()
 
     from rljob_worker.supervisor.main import main
 

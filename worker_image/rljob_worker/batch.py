@@ -9,6 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from rljob_worker.devices import upload
 from rljob_worker.records import Tokens
 
 
@@ -69,11 +70,11 @@ class Batch:
 
     def token_indices(self, sequences: Sequence[int] | Tensor) -> Tensor:
         """Where these sequences' values are in a per-token tensor."""
-        return _ranges(self.loss_lengths, torch.as_tensor(sequences, dtype=torch.long))
+        return _ranges(self.loss_lengths, self._indices(sequences))
 
     def select(self, sequences: Sequence[int] | Tensor) -> Self:
         """The sequences with these indices, in this order."""
-        chosen = torch.as_tensor(sequences, dtype=torch.long)
+        chosen = self._indices(sequences)
         positions, with_loss = _ranges(self.lengths, chosen), self.token_indices(chosen)
         return replace(
             self,
@@ -93,12 +94,23 @@ class Batch:
         return list(members.values())
 
     def to(self, device: torch.device) -> Self:
-        return replace(
+        moved = replace(
             self,
-            **{name: getattr(self, name).to(device) for name in ("tokens", "loss_mask", "lengths", "groups")},
-            per_token={name: values.to(device) for name, values in self.per_token.items()},
-            per_sequence={name: values.to(device) for name, values in self.per_sequence.items()},
+            tokens=upload(self.tokens, device),
+            loss_mask=upload(self.loss_mask, device),
+            lengths=upload(self.lengths, device),
+            groups=upload(self.groups, device),
+            per_token={name: upload(values, device) for name, values in self.per_token.items()},
+            per_sequence={name: upload(values, device) for name, values in self.per_sequence.items()},
         )
+        # Their sizes depend on the values, so working them out on a GPU would wait for it.
+        vars(moved).update(
+            {name: upload(getattr(self, name), device) for name in ("sequence_of_token", "loss_lengths")}
+        )
+        return moved
+
+    def _indices(self, sequences: Sequence[int] | Tensor) -> Tensor:
+        return upload(torch.as_tensor(sequences, dtype=torch.long), self.lengths.device)
 
 
 def _checked(tensors: dict[str, Tensor], length: int) -> dict[str, Tensor]:
@@ -112,4 +124,4 @@ def _ranges(lengths: Tensor, chosen: Tensor) -> Tensor:
     """The positions of the chosen runs, in a tensor made of runs of these lengths."""
     sizes = lengths[chosen]
     shifts = (lengths.cumsum(0) - lengths)[chosen] - (sizes.cumsum(0) - sizes)
-    return torch.arange(int(sizes.sum())) + shifts.repeat_interleave(sizes)
+    return torch.arange(int(sizes.sum()), device=lengths.device) + shifts.repeat_interleave(sizes)

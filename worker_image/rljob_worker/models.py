@@ -1,5 +1,6 @@
 """The plan's replicas as engines. Algorithms name a call, and this finds its replica and has it ready."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -9,18 +10,23 @@ from typing import Self
 from torch import Tensor
 
 from rljob_api.allocation import Call
+from rljob_api.dimensions import Dimensions
 from rljob_api.errors import UserError
-from rljob_api.memory import token_budget
+from rljob_api.memory import keeps_whole, micro_batch_tokens, token_budget
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJobSpec
 from rljob_worker.batch import Batch
+from rljob_worker.devices import gpu_bytes
 from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
 from rljob_worker.engines.create import create_engine
-from rljob_worker.modeling.loading import can_pack
+from rljob_worker.modeling.leaves import send_warnings_to
+from rljob_worker.modeling.loading import can_pack, load_config
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter
 from rljob_worker.sources import ModelSources
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,20 @@ class Models:
     @classmethod
     def load(cls, spec: RLJobSpec, plan: Plan, sources: ModelSources, ranks: Ranks, reporter: Reporter) -> Self:
         # Every name is looked up before any weights are, so that a misspelt one fails without a long download.
-        for replica in plan.replicas:
-            sources.fetch(replica.model, replica.field, weights=False)
-        temperature, tokens = spec.sampling.temperature or 1.0, token_budget(spec, ranks.device.type == "cuda")
+        sizes = {replica.name: found for replica in plan.replicas if (found := _sizes_of(replica, sources))}
+        # Every rank must split a batch alike, so the smallest GPU counts.
+        memory = min(ranks.all_gather(gpu_bytes(ranks.device) or 0)) or None
+        known = len(sizes) == len(plan.replicas)
+        tokens = micro_batch_tokens(spec, plan, sizes, memory) if known else token_budget(spec, memory is not None)
+        log.info("A micro-batch has up to %d tokens.", tokens)
+        send_warnings_to(reporter.warn)
         loaded: dict[str, LoadedModel] = {}
         for replica in plan.replicas:
             folder = sources.fetch(replica.model, replica.field, weights=not replica.model.random_weights)
             reporter.progress(f"loading the {replica.name} model")
-            config = EngineConfig(replica, folder, _head(spec, replica), tokens, spec.seed, temperature)
+            head, temperature = _head(spec, replica), spec.sampling.temperature or 1.0
+            whole = known and keeps_whole(replica, sizes[replica.name], memory)
+            config = EngineConfig(replica, folder, head, tokens, spec.seed, temperature, whole, reporter.progress)
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
             if replica.trained and not can_pack(engine.model_config):
                 kind = engine.model_config.model_type
@@ -81,8 +93,8 @@ class Models:
         self._current_copies.clear()
         return model.engine.train_batch(batch, loss, learning_rate, wants)
 
-    def actor_weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self._loaded["actor"].engine.weights()
+    def actor_weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
+        return self._loaded["actor"].engine.weights(adapters_apart)
 
     def _model(self, call: Call) -> LoadedModel:
         if call not in self._by_call:
@@ -100,6 +112,11 @@ class Models:
         if replica.offloaded:
             engine.offload()
         return outputs
+
+
+def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:
+    folder = sources.fetch(replica.model, replica.field, weights=False)
+    return Dimensions.read(load_config(folder, replica.model.trust_remote_code).to_dict())
 
 
 def _head(spec: RLJobSpec, replica: Replica) -> Head:

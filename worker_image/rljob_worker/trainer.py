@@ -1,6 +1,7 @@
 """One step of training: runs an algorithm's updates on the engines, and watches for steps that change nothing."""
 
 import copy
+import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from rljob_worker.learning_rate import learning_rate
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
 from rljob_worker.models import Models
 from rljob_worker.stats import Stats
+from rljob_worker.throughput import peak_operations
 
 IDLE_STEPS_BEFORE_WARNING = 3
 NON_FINITE_STEPS_BEFORE_FAILURE = 10
@@ -97,13 +99,18 @@ class Trainer:
 
     def _apply(self, step: int, update: Update) -> bool:
         stats, rate = self._context.stats, self._rate(update.model, step)
+        start = time.perf_counter()
         with stats.timed(update.call):
             result = self._models.train(update.call, update.batch, update.loss, rate, wants=update.wants)
+        seconds = time.perf_counter() - start
         stats.total("updates" if result.updated else "non_finite_updates", 1)
         with nullcontext() if update.model == "actor" else stats.scope(update.model):
             stats.mean("loss", result.loss)
             stats.mean("grad_norm", result.grad_norm)
             stats.set({"learning_rate": rate})
+            if result.operations:
+                ranks = self._context.ranks
+                stats.mean("mfu", result.operations / (seconds * ranks.size * peak_operations(ranks.device)), seconds)
             self._algorithm.measure(update, result.outputs)
         return result.updated
 

@@ -352,9 +352,15 @@ spec:
                     type: integer
                     minimum: 0
                     maximum: 64
+                  importanceCorrection:
+                    description: 'Which tokens are weighted by the trainer''s probability over the generator''s: those
+                      from older weights, or all, which also corrects the generator''s rounding. Default: stale.'
+                    type: string
+                    enum:
+                    - stale
+                    - always
                   importanceWeightCap:
-                    description: 'Upper limit of the weight that corrects for sampling from an older policy. Default:
-                      5.0.'
+                    description: 'Upper limit of that weight. Default: 5.0.'
                     type: number
                     minimum: 1
                   miniBatches:
@@ -1121,7 +1127,7 @@ spec:
                 maximum: 1048576
               maxTokensPerMicroBatch:
                 description: 'Tokens in one forward pass: it sets memory use and never the result. A longer sequence runs
-                  alone. Left out: 16384 on a GPU, 768 on a CPU.'
+                  alone. Left out: 768 on a CPU; on a GPU, the most up to 16384 that fit.'
                 type: integer
                 minimum: 1
               seed:

@@ -27,6 +27,7 @@ _POLICY_GRADIENT = _ONLINE | {
     "clip_low",
     "clip_high",
     "loss_averaging",
+    "importance_correction",
     "importance_weight_cap",
 }
 # A setting that an algorithm would ignore is refused.
@@ -71,9 +72,12 @@ class AlgorithmSpec(Section):
     max_staleness: int = Field(
         0, ge=0, le=64, description="How many steps generation may run ahead of training. 0 is synchronous."
     )
-    importance_weight_cap: float = Field(
-        5.0, ge=1, description="Upper limit of the weight that corrects for sampling from an older policy."
+    importance_correction: Literal["stale", "always"] = Field(
+        "stale",
+        description="Which tokens are weighted by the trainer's probability over the generator's: those from older "
+        "weights, or all, which also corrects the generator's rounding.",
     )
+    importance_weight_cap: float = Field(5.0, ge=1, description="Upper limit of that weight.")
     mini_batches: int = Field(1, ge=1, description="Optimizer updates that each pass over a step's batch makes.")
     update_epochs: int = Field(1, ge=1, description="Passes over each step's batch.")
     entropy_coefficient: float = Field(0.0, ge=0, description="Weight of the entropy bonus.")

@@ -77,9 +77,12 @@ class PolicyGradient(Algorithm, ABC):
         return advantage * ratio, advantage * ratio.clamp(1 - low, 1 + high)
 
     def _importance(self, batch: Batch, logprobs: Tensor) -> Tensor:
-        """Per token: the old policy's probability over the sampling one's, which is 1 where they are the same."""
+        """Per token: the old policy's probability over the sampling one's, or 1 where that is not corrected."""
         ratio = ratio_of(_old(batch, logprobs) - batch.per_token["sampled_logprobs"])
-        return torch.where(batch.per_token["staleness"] > 0, ratio.clamp(max=self.settings.importance_weight_cap), 1)
+        ratio = ratio.clamp(max=self.settings.importance_weight_cap)
+        if self.settings.importance_correction == "always":
+            return ratio
+        return torch.where(batch.per_token["staleness"] > 0, ratio, 1)
 
     def _kl(self, batch: Batch, logprobs: Tensor) -> Tensor:
         estimator = self.settings.kl_estimator or ("k3" if self.settings.kl_in == "loss" else "k1")

@@ -28,15 +28,15 @@ class Preference(Algorithm, ABC):
             yield Update("actor", part, self.loss, Wants(entropy=self.settings.entropy_coefficient > 0))
 
     def loss(self, batch: Batch, outputs: Outputs) -> Tensor:
-        margins = _sum_per_pair(batch, batch.per_sequence["sign"] * self.scores(batch, outputs))
-        loss = -(F.logsigmoid(margins) * _sum_per_pair(batch, batch.per_sequence["weight"])).sum()
+        margins = _sum_per_pair(batch.per_sequence["sign"] * self.scores(batch, outputs))
+        loss = -(F.logsigmoid(margins) * _sum_per_pair(batch.per_sequence["weight"])).sum()
         if self.settings.entropy_coefficient:
             return loss - self.settings.entropy_coefficient * (outputs.entropies * batch.per_token["weight"]).sum()
         return loss
 
     def measure(self, update: Update, outputs: Outputs) -> None:
         scores, signs = self.scores(update.batch, outputs), update.batch.per_sequence["sign"]
-        margins = _sum_per_pair(update.batch, signs * scores)
+        margins = _sum_per_pair(signs * scores)
         self.stats.mean("accuracy", margins > 0)
         self.stats.mean("margin", margins)
         self.stats.mean("chosen_score", scores[signs > 0])
@@ -44,6 +44,5 @@ class Preference(Algorithm, ABC):
         self.stats.mean("entropy", outputs.entropies)
 
 
-def _sum_per_pair(batch: Batch, per_sequence: Tensor) -> Tensor:
-    pairs, pair_of_sequence = batch.groups.unique(return_inverse=True)
-    return per_sequence.new_zeros(len(pairs)).index_add(0, pair_of_sequence, per_sequence)
+def _sum_per_pair(per_sequence: Tensor) -> Tensor:
+    return per_sequence.view(-1, 2).sum(1)

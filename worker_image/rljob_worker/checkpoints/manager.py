@@ -15,7 +15,7 @@ from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec import RLJobSpec
 from rljob_worker.checkpoints.catalog import STATE, Checkpoint, list_checkpoints
 from rljob_worker.checkpoints.search import Search
-from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors, snapshot
+from rljob_worker.checkpoints.tensors import Files, Snapshot, load_tensors, save_tensors, snapshot
 from rljob_worker.engines.base import Engine
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.store import Store, usable
@@ -117,7 +117,7 @@ class Checkpoints:
         log.info("resumed from %s", folder.location)
         return dict(state["extra"])
 
-    def _write(self, checkpoint: Checkpoint, tensors: dict[str, Any], state: bytes) -> None:
+    def _write(self, checkpoint: Checkpoint, tensors: Snapshot, state: bytes) -> None:
         store, first = self._output.store, self._ranks.is_first
         files = Files(store.within(checkpoint.folder), self._reporter.progress)
         try:

@@ -3,13 +3,16 @@
 import io
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 from rljob_api.errors import UserError
 from rljob_worker.output.store import Store
@@ -77,23 +80,37 @@ class Files(FileSystem):
         return False
 
 
-def snapshot(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy in host memory, which training does not go on to change."""
-    options = StagingOptions(
-        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
-    )
-    with closing(DefaultStager(options)) as stager:  # left open, it would hold on to the copy
-        staged = stager.stage(state)
-    assert isinstance(staged, dict)
-    return staged
+class Snapshot(dict[str, Any]):
+    copied: torch.cuda.Event | None = None
 
 
-def save_tensors(state: dict[str, Any], files: Files, group: dist.ProcessGroup | None) -> None:
+def snapshot(state: dict[str, Any]) -> Snapshot:
+    """A copy in host memory, which training does not go on to change.
+
+    From a GPU it is only queued, ahead of whatever trains next, and `save_tensors` waits for it.
+    """
+    taken = Snapshot(tree_map(_host_copy, state))
+    if any(tensor.is_cuda for tensor in tree_leaves(state)):
+        taken.copied = torch.cuda.Event()
+        taken.copied.record()
+    return taken
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor):
+        # `to` and `from_local` would move the shard back to its mesh's device.
+        return DTensor(_host_copy(tensor.to_local()), tensor._spec, requires_grad=False)
+    return tensor.to("cpu", non_blocking=True, copy=True)  # from a GPU, into pinned memory
+
+
+def save_tensors(state: Snapshot, files: Files, group: dist.ProcessGroup | None) -> None:
+    if state.copied:
+        state.copied.synchronize()
     # Copying ahead is for tensors on a GPU, and these are in host memory already.
     writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
     writer.fs = files
     with _first_failure():
-        dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+        dcp.save(dict(state), storage_writer=writer, process_group=group, no_dist=group is None)
 
 
 def load_tensors(state: dict[str, Any], files: Files, group: dist.ProcessGroup | None) -> None:

@@ -24,6 +24,8 @@ class EngineConfig:
     max_tokens: int  # in a micro-batch
     seed: int = 0  # for new heads, adapters and random weights, which come out the same in every layout
     temperature: float = 1.0  # divides the logits before log-probabilities and entropies
+    keeps_whole: bool = False  # whether sharded weights and gradients may stay whole from one micro-batch to the next
+    on_progress: Callable[[], None] = lambda: None  # called for each micro-batch, and each tensor that is moved
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class TrainResult:
     outputs: Outputs  # the whole batch's, from before the update
     grad_norm: float  # before clipping
     updated: bool  # false if the gradient was not finite, which leaves weights and optimizer as they were
+    operations: int  # the model's arithmetic on all ranks, with nothing counted twice; 0 if its sizes are unknown
 
 
 class Engine(Protocol):
@@ -48,8 +51,11 @@ class Engine(Protocol):
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
         """The indices of the sequences that each data-parallel rank would compute."""
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time, under their Hugging Face names: tied ones once, adapters merged."""
+    def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time, under their Hugging Face names: tied ones once, adapters merged.
+
+        With `adapters_apart`, an adapter may instead follow its layer's weight, as `LAYER.down` and `LAYER.up`.
+        """
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Takes another engine's `weights()`. A missing or unknown name is an error."""

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from rljob_api.dimensions import Dimensions
 from rljob_worker.batch import Batch
 from rljob_worker.engines.base import EngineConfig, Loss, TrainResult
 from rljob_worker.engines.blueprint import Blueprint
@@ -18,9 +20,12 @@ from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.progress import Progress
 from rljob_worker.engines.stage import stages_of_modules
-from rljob_worker.engines.work import Work, share_out
+from rljob_worker.engines.work import LayOut, Work, share_out
+from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import can_pack, compute_dtype
+from rljob_worker.modeling.longrope import switch_of
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
+from rljob_worker.modeling.packing import pack, pad
 
 # A trained weight in float32, and AdamW's two running means of it.
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
@@ -36,7 +41,10 @@ class ParallelEngine(ABC):
         self._device = grid.ranks.device
         self._dtype = compute_dtype("float32" if config.replica.backend == "mock" else self._spec.dtype, self._device)
         self._progress = Progress(scales=self._dtype == torch.float16)
+        self._sizes = Dimensions.read(blueprint.model_config.to_dict())
         self._packed = can_pack(blueprint.model_config)
+        self._lay_out: LayOut = pack if self._packed else partial(pad, switch=switch_of(blueprint.model_config))
+        check_leaves(self._device, self._dtype)
         self._offloaded: Offloaded | None = None
         holders = self._stages_by_name()
         self._owners = {name: min(stages) for name, stages in holders.items()}
@@ -73,7 +81,7 @@ class ParallelEngine(ABC):
 
     def forward(self, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
         self._bring_back()
-        work = Work(batch, self._config, self._grid, self._packed, wants)
+        work = Work(batch, self._config, self._grid, self._lay_out, wants)
         with torch.no_grad():
             self._run(work)
         return work.gather()[0]
@@ -81,20 +89,21 @@ class ParallelEngine(ABC):
     def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY) -> TrainResult:
         if not self._trained:
             raise ValueError(f"{self._config.replica.name} is frozen")
-        work = Work(batch, self._config, self._grid, self._packed, wants, loss)
+        work = Work(batch, self._config, self._grid, self._lay_out, wants, loss)
         with torch.enable_grad():
             grad_norm = self._update(work, learning_rate)
         updated = math.isfinite(grad_norm)
-        outputs, total = work.gather()
+        outputs, total, operations = work.gather(self._sizes)
         if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
             self._progress.record(updated)
-        return TrainResult(total, outputs, grad_norm, updated)
+        # A backward pass costs a forward pass for the inputs' gradients, and another for the weights'.
+        return TrainResult(total, outputs, grad_norm, updated, operations * (2 if self._spec.lora else 3))
 
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
-        shares = share_out(batch, self._config, self._grid, self._packed)
+        shares = share_out(batch, self._config, self._grid, self._lay_out)
         return [sorted(index for micro_batch in share for index in micro_batch) for share in shares]
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
         self._bring_back()
         for name, owner in self._owners.items():
             like = self._blueprint.tensors[name]
@@ -105,6 +114,7 @@ class ParallelEngine(ABC):
                 weight = torch.empty(like.shape, dtype=dtype, device=self._device)
             if self._grid.layout.pipeline > 1:
                 dist.broadcast(weight, group=self._grid.group("pipeline"), group_src=owner)
+            self._config.on_progress()
             yield name, weight
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -160,6 +170,7 @@ class ParallelEngine(ABC):
     def _load_starting_weights(self) -> None:
         for name in self._held:
             self._write(name, "weight", self._blueprint.starting_weight(name))
+            self._config.on_progress()
         self._publish()
 
     def _trained_names(self) -> list[str]:
@@ -168,12 +179,14 @@ class ParallelEngine(ABC):
 
     def _saved(self, name: str, kind: Kind) -> Tensor:
         """A rank's rows of the tensor, in host memory: backends' own flat partitions fit no other layout."""
+        self._config.on_progress()
         whole = self._read(name, kind).detach().to("cpu")
         if self._grid.layout.data * self._grid.layout.tensor == 1:
             return whole.clone()
         return distribute_tensor(whole, self._grid.host_mesh(), [Shard(0)], src_data_rank=None).clone()
 
     def _restore(self, name: str, kind: Kind, saved: Tensor) -> None:
+        self._config.on_progress()
         self._write(name, kind, saved.full_tensor() if isinstance(saved, DTensor) else saved)
 
     def _stages_by_name(self) -> dict[str, set[int]]:

@@ -12,6 +12,7 @@ from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import layers_of
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.work import Work
+from rljob_worker.modeling.layers import fuse_layers
 from rljob_worker.modeling.loading import can_pack
 from rljob_worker.modeling.network import Network
 
@@ -41,6 +42,8 @@ class Stage(nn.Module):
 
     def __init__(self, model: Any, config: EngineConfig, grid: Grid, dtype: torch.dtype) -> None:
         super().__init__()
+        if config.replica.backend != "mock":
+            fuse_layers(model)
         self.network = Network(model, config.head, config.temperature)
         self.is_last, self._dtype = grid.is_last_stage, dtype
         self._received: list[Tensor] = []

@@ -39,6 +39,8 @@ class BackendFailed(Exception):
 
 
 class Backend(Generator, Protocol):
+    warnings: tuple[str, ...]  # for the job's status
+
     async def load(self, folder: Path, step: int) -> None:
         """Takes a version's weights and forgets all that it cached. Nothing is running. The first call starts it."""
 

@@ -20,6 +20,7 @@ class BuiltinBackend:
 
     def __init__(self, config: BackendConfig, scratch: str) -> None:
         self._on_progress = config.on_progress
+        self.warnings: tuple[str, ...] = ()
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._listener: asyncio.Task[None] | None = None
@@ -79,6 +80,9 @@ class BuiltinBackend:
         try:
             while not isinstance(message := await self._channel.receive(), Exception):
                 self._on_progress()
+                if isinstance(message, str):
+                    self.warnings += (message,)
+                    continue
                 for ticket, answer in message.items():
                     if ticket in self._answers and not self._answers[ticket].done():
                         self._answers[ticket].set_result(answer)

@@ -12,6 +12,7 @@ from rljob_api.errors import UserError
 from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.decoder import Decoder
+from rljob_worker.modeling.leaves import send_warnings_to
 from rljob_worker.ranks import Ranks
 from rljob_worker.weights.shards import read_shards
 
@@ -23,6 +24,8 @@ def run_rank(config: BackendConfig, rank: int, store: Path, server: Connection) 
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.SIG_IGN)
     size = config.generation.devices_each
+    if rank == 0:
+        send_warnings_to(server.send)
     try:
         ranks = Ranks.join(dist.FileStore(str(store), size), rank, size, rank, config.accelerator)
         _Rank(config, ranks, server).run()

@@ -23,6 +23,7 @@ class ServerState(Message):
     fetched: Version | None = None  # whole on its disk, for other servers to pull too
     serving: Version | None = None
     leaving: bool = False
+    warnings: tuple[str, ...] = ()
 
 
 class Fetch(Message):

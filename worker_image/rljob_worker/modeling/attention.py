@@ -1,30 +1,26 @@
 """Our attention function. It asks the `segments` argument of the model's forward which tokens see which."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rljob_worker.modeling.blockwise import Blockwise
-from rljob_worker.modeling.paths import Run, Unshared, causal_mask
-from rljob_worker.modeling.varlen import VariableLengths, has_flash_kernel
+from rljob_worker.modeling.blockwise import PLAIN
+from rljob_worker.modeling.cpu.attention import KERNEL
+from rljob_worker.modeling.cuda import flash
+from rljob_worker.modeling.cuda.fusing import fused
+from rljob_worker.modeling.leaves import Examples, Leaf
+from rljob_worker.modeling.passes import Parts, Pass, passes_of
+from rljob_worker.modeling.paths import Run
 
 ATTENTION = "rljob"
 
 
 class Attends(Protocol):
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width]."""
-
-
-class _Kernel(Protocol):
-    """Attention within one pack, set up once for all the layers that have the same window."""
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor: ...
+        """Takes and gives [tokens, heads, width]."""
 
 
 @dataclass(frozen=True)
@@ -32,37 +28,85 @@ class Segments:
     """Attention within packed sequences, at the cost of each one's square and not the whole pack's."""
 
     runs: tuple[Run, ...]
-    _kernels: dict[int | None, _Kernel] = field(default_factory=dict, repr=False, compare=False)
+    _passes: dict[int | None, list[Pass]] = field(default_factory=dict, repr=False, compare=False)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._kernels:
-            self._kernels[window] = _kernel_for(value)(Unshared.of(self.runs, value.device), window, value)
-        return self._kernels[window].attend(query, key, value, scale)
+        if window not in self._passes:
+            self._passes[window] = passes_of(self.runs, window, value.device)
+        query, key = query.to(value.dtype), key.to(value.dtype)
+        output: Tensor = _OverTree.apply(query, key, value, self._passes[window], scale)
+        return output
 
 
-def _kernel_for(value: Tensor) -> Callable[[Unshared, int | None, Tensor], _Kernel]:
-    return Blockwise if value.is_cpu else VariableLengths if has_flash_kernel(value) else OneByOne
+class _OverTree(torch.autograd.Function):
+    """A softmax over all of a query's keys is a mixture of the passes', weighted by their denominators.
+
+    Given the mixture's output and denominator in place of its own, a pass's backward gives its share of the gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, passes: list[Pass], scale: float) -> Any:
+        (_, seen, parts), *later = passes
+        output, log_totals = _forward(query, key[seen], value[seen], parts, scale)
+        for own, seen, parts in later:
+            more = _forward(query[own], key[seen], value[seen], parts, scale)
+            output[own], log_totals[own] = _mix(output[own], log_totals[own], *more)
+        ctx.save_for_backward(query, key, value, output, log_totals)
+        ctx.passes, ctx.scale = passes, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> Any:
+        query, key, value, output, log_totals = ctx.saved_tensors
+        d_query, d_key, d_value = None, *(torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
+        for own, seen, parts in ctx.passes:
+            inputs = d_output[own], query[own], key[seen], value[seen], output[own], log_totals[own]
+            for_query, for_key, for_value = _backward(*inputs, parts, ctx.scale)
+            d_query = for_query if d_query is None else _add(d_query, own, for_query)
+            _add(d_key, seen, for_key)
+            _add(d_value, seen, for_value)
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
 
 
-class OneByOne:
-    """A call for each sequence, which any device can do."""
+def _add(total: Tensor, where: slice | Tensor, share: Tensor) -> Tensor:
+    if isinstance(where, slice):
+        total[where].add_(share)
+        return total
+    return total.index_add_(0, where, share.to(total.dtype))
 
-    def __init__(self, layout: Unshared, window: int | None, like: Tensor) -> None:
-        self._layout = layout
-        self._masks = [
-            None if queries == keys <= (window or keys) else causal_mask(queries, keys, window, like)
-            for queries, keys in zip(layout.queries, layout.keys, strict=True)
-        ]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        layout = self._layout
-        # One split, whose gradient is one concatenation. Each slice's would be a tensor as long as the pack.
-        keys, values = (layout.repeated(tensor).split(layout.keys, 2) for tensor in (key, value))
-        outputs = [
-            scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-            for q, k, v, mask in zip(query.split(layout.queries, 2), keys, values, self._masks, strict=True)
-        ]
-        return torch.cat([output.transpose(1, 2) for output in outputs], 1)
+def _plain_mix(first: Tensor, first_total: Tensor, second: Tensor, second_total: Tensor) -> tuple[Tensor, Tensor]:
+    mixed = first.float().lerp(second.float(), (second_total - first_total).sigmoid()[..., None])
+    return mixed.to(first.dtype), first_total.logaddexp(second_total)
+
+
+def _forward_examples(like: Examples) -> list[tuple[Any, ...]]:
+    """Grouped heads, fewer queries than keys, a window, and runs of one query."""
+    cases = [
+        Parts([70, 1, 30], [70, 9, 150], True, None, like.device),
+        Parts([70, 1, 30], [70, 9, 150], True, 20, like.device),
+        Parts([140, 3], [33, 65], False, None, like.device),
+        Parts([1, 1], [33, 65], False, None, like.device),
+    ]
+    return [(like(sum(each.queries), 4, 64), *like(2, sum(each.keys), 2, 64), each, 0.2) for each in cases]
+
+
+def _backward_examples(like: Examples) -> list[tuple[Any, ...]]:
+    calls = []
+    for *inputs, parts, scale in _forward_examples(like):
+        output, log_totals = _forward.plain(*inputs, parts, scale)
+        calls.append((like(*output.shape), *inputs, output, log_totals + 0.5, parts, scale))
+    return calls
+
+
+_forward = Leaf("attention", PLAIN.forward, _forward_examples, flash.forward, KERNEL.forward)
+_backward = Leaf("attention's gradient", PLAIN.backward, _backward_examples, flash.backward, KERNEL.backward)
+_mix = Leaf(
+    "adding up attention's passes",
+    _plain_mix,
+    lambda like: [(like(99, 4, 64), like(99, 4).float(), like(99, 4, 64), like(99, 4).float())],
+    cuda=fused(_plain_mix),
+)
 
 
 def _attention(
@@ -77,7 +121,8 @@ def _attention(
     sliding_window: int | None = None,
     **unused: Any,
 ) -> tuple[Tensor, None]:
-    return segments.attend(module.layer_idx, query, key, value, scaling, sliding_window), None
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return segments.attend(module.layer_idx, query, key, value, scaling, sliding_window)[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

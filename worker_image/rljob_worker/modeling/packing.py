@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rljob_worker.batch import Batch
+from rljob_worker.devices import upload
 from rljob_worker.modeling.attention import Segments
 from rljob_worker.modeling.outputs import Head
-from rljob_worker.modeling.paths import Run, paths_of
+from rljob_worker.modeling.paths import Run, paths_of, places
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,14 @@ class Pack:
     reads: Tensor  # which of the flattened hidden states the head reads, in the batch's order
     targets: Tensor  # the tokens with a loss
 
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key at or before it in its sequence."""
+        return int(self.positions.sum()) + self.positions.numel()
+
     def to(self, device: torch.device) -> Self:
         """A copy for one pass. The masks that attention caches go with it, so that they do not add up over a batch."""
-        tensors = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors = {name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, segments=self.segments and Segments(self.segments.runs), **tensors)
 
 
@@ -58,7 +64,7 @@ def lay_out(sequences: list[Tensor]) -> tuple[Tensor, Tensor, Segments, list[Ten
     runs = tuple(Run(len(tokens) - count, count) for tokens, count in zip(ordered, shared, strict=True))
     tokens = torch.cat([tokens[count:] for tokens, count in zip(ordered, shared, strict=True)])
     positions = torch.cat([run.shared + torch.arange(run.own) for run in runs])
-    paths = dict(zip(order, paths_of(runs), strict=True))
+    paths = dict(zip(order, map(places, paths_of(runs)), strict=True))
     return tokens[None], positions[None], Segments(runs), [paths[index] for index in range(len(sequences))]
 
 
@@ -76,16 +82,23 @@ def pack(batch: Batch, head: Head) -> Pack:
     )
 
 
-def pad(batch: Batch, head: Head) -> Pack:
-    """One sequence a row, padded on the right."""
-    inputs = model_inputs(batch, head)
+def pad(batch: Batch, head: Head, switch: int | None = None) -> Pack:
+    """One sequence a row, padded on the right. What is read before a `switch` of positions gets a row of its own."""
+    inputs = [row for sequence in model_inputs(batch, head) for row in _on_each_side(*sequence, switch)]
     tokens = pad_sequence([tokens for tokens, _ in inputs], batch_first=True)
-    positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+    positions = torch.arange(tokens.shape[1])
+    present = positions < torch.tensor([[len(tokens)] for tokens, _ in inputs])
     return Pack(
         tokens=tokens,
-        positions=positions,
+        positions=positions * present,
         segments=None,
-        padding_mask=positions < torch.tensor([[len(tokens)] for tokens, _ in inputs]),
+        padding_mask=present,
         reads=torch.cat([reads + row * tokens.shape[1] for row, (_, reads) in enumerate(inputs)]),
         targets=batch.tokens[batch.loss_mask],
     )
+
+
+def _on_each_side(tokens: Tensor, reads: Tensor, switch: int | None) -> list[tuple[Tensor, Tensor]]:
+    if switch is None or len(tokens) <= switch or reads[0] >= switch:
+        return [(tokens, reads)]
+    return [(tokens[:switch], reads[reads < switch]), (tokens, reads[reads >= switch])]

@@ -27,7 +27,7 @@ class RolloutsConfig:
     folder: Path  # the actor's config and tokenizer
     sampling: Sampling
     schedule: Schedule
-    weights: Callable[[], Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
+    weights: Callable[..., Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
 
 
 class Rollouts(Protocol):

@@ -1,5 +1,6 @@
 """The generators that take turns with training on the trainer's own devices."""
 
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
@@ -9,16 +10,22 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
+from rljob_api.dimensions import Dimensions
+from rljob_api.memory import generator_stays
+from rljob_worker.devices import gpu_bytes
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Generator
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.generation.external.backend import ExternalBackend
-from rljob_worker.modeling.loading import compute_dtype
+from rljob_worker.modeling.loading import compute_dtype, load_config
 from rljob_worker.ranks import TIMEOUT
+from rljob_worker.records import derive_seed
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.weights.publishing import spool, take_part
 from rljob_worker.weights.staging import Staging, Version
+
+_SHARED_MEMORY = Path("/dev/shm")
 
 
 class LocalGenerator(Protocol):
@@ -27,7 +34,7 @@ class LocalGenerator(Protocol):
     generator: Generator | None  # None on a rank that only lends its device
 
     def take_weights(self, step: int) -> None:
-        """The actor's, now. A collective."""
+        """From the next `awake` on, it has the actor's, which are of this step."""
 
     def awake(self) -> AbstractAsyncContextManager[None]:
         """It generates inside this. Afterwards the devices' memory is the trainer's again."""
@@ -36,14 +43,14 @@ class LocalGenerator(Protocol):
 
 
 class LocalBuiltin:
-    """The ranks of a tensor group all run it, and sample the same tokens. It has weights only while awake."""
+    """The ranks of a tensor group all run it, and sample the same tokens. Unless it is small, it sleeps empty."""
 
     _step: int
 
     def __init__(self, config: RolloutsConfig) -> None:
         size = config.generation.devices_each
         tensor_group = dist.new_subgroups(size, timeout=TIMEOUT)[0] if size > 1 else None
-        self._weights = config.weights
+        self._weights, self._gpu_bytes = config.weights, gpu_bytes(config.ranks.device)
         self._decoder = create_decoder(config.spec, config.folder, config.ranks.device, tensor_group)
         on_step = partial(config.reporter.progress, "generating")
         self.generator: Generator | None = BuiltinGenerator(self._decoder, on_step=on_step)
@@ -53,9 +60,10 @@ class LocalBuiltin:
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
-        self._decoder.load_weights(self._weights(), self._step)
+        self._decoder.load_weights(self._weights(self._decoder.wants_adapters_apart), self._step)
         yield
-        self._decoder.unload()
+        if not generator_stays(self._decoder.nbytes, self._gpu_bytes):
+            self._decoder.unload()
 
     async def close(self) -> None:
         """It holds nothing outside this process."""
@@ -64,12 +72,11 @@ class LocalBuiltin:
 class LocalServer:
     """vLLM or SGLang, started by the first rank of each group. A pod's servers read one copy of the weights."""
 
-    _folder: Path
     _step: int
 
     def __init__(self, config: RolloutsConfig) -> None:
         self._config, ranks = config, config.ranks
-        self._staging = Staging(config.assignment.scratch)
+        self._staging = Staging(_fastest_scratch(config))
         on_progress = partial(config.reporter.progress, "generating")
         own = BackendConfig(
             config.spec, config.generation, config.assignment.accelerator, on_progress, ranks.local_rank
@@ -78,21 +85,25 @@ class LocalServer:
         self.generator: Generator | None = self._backend
 
     def take_weights(self, step: int) -> None:
-        config, version = self._config, Version(self._config.assignment.attempt, step)
-        if config.ranks.local_rank == 0:
+        self._step = step
+
+    @asynccontextmanager
+    async def awake(self) -> AsyncIterator[None]:
+        config, version = self._config, Version(self._config.assignment.attempt, self._step)
+        writes, folder = config.ranks.local_rank == 0, self._staging.folder(version)
+        if writes:
             dtype = compute_dtype(config.spec.models.actor.dtype, config.ranks.device)
             spool(config.weights(), config.folder, self._staging.begin(version, keep=[]), dtype)
         else:
             take_part(config.weights())
-        self._folder, self._step = self._staging.folder(version), step
-
-    @asynccontextmanager
-    async def awake(self) -> AsyncIterator[None]:
         torch.cuda.empty_cache()
-        self._config.ranks.barrier()  # the weights are written, and every rank has made room
+        config.ranks.barrier()  # the weights are written, and every rank has made room
         if self._backend:
-            self._config.reporter.progress(f"loading weights into {self._config.generation.backend}")
-            await self._backend.load(self._folder, self._step)
+            config.reporter.progress(f"loading weights into {config.generation.backend}")
+            await self._backend.load(folder, self._step)
+        config.ranks.barrier()
+        for shard in folder.glob("*.safetensors") if writes else ():
+            shard.unlink()
         yield
         if self._backend:
             await self._backend.sleep()
@@ -100,3 +111,17 @@ class LocalServer:
     async def close(self) -> None:
         if self._backend:
             await self._backend.close()
+        if self._config.ranks.local_rank == 0:
+            self._staging.keep_only([])
+
+
+def _fastest_scratch(config: RolloutsConfig) -> str:
+    """On a GPU machine, shared memory, if the weights take under half of what is free there."""
+    sizes = Dimensions.read(load_config(config.folder, config.spec.models.actor.trust_remote_code).to_dict())
+    if config.ranks.device.type != "cuda" or not sizes or not _SHARED_MEMORY.is_dir():
+        return config.assignment.scratch
+    needed = sizes.parameters * compute_dtype(config.spec.models.actor.dtype, config.ranks.device).itemsize
+    # All of a pod's ranks must choose alike, and the same name lets a new attempt clear what a killed one left.
+    if not all(config.ranks.all_gather(2 * needed < shutil.disk_usage(_SHARED_MEMORY).free)):
+        return config.assignment.scratch
+    return str(_SHARED_MEMORY / f"rljob-{derive_seed(config.assignment.output, config.assignment.index):x}")

@@ -137,12 +137,12 @@ class _Attention(nn.Module):
         self._layer = layer_number - 1
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, context: _Context, **unused: Any) -> Tensor:
-        query, key, value = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
-        query, key = apply_rotary_pos_emb(query, key, context.cos, context.sin)
+        query, key, value = (tensor.squeeze(1) for tensor in (query, key, value))
+        query, key = apply_rotary_pos_emb(query, key, context.cos[0], context.sin[0])
         kinds = getattr(context.original_config, "layer_types", None)
         window = context.original_config.sliding_window if kinds and kinds[self._layer] == "sliding_attention" else None
         attended = context.segments.attend(self._layer, query, key, value, query.shape[-1] ** -0.5, window)
-        return attended.transpose(0, 1).flatten(2)
+        return attended.flatten(1)[:, None]
 
 
 def _layer_spec(settings: Any) -> Any:

@@ -1,7 +1,7 @@
 """One engine for hf, fsdp and mock. They differ only in how data parallelism and AdamW are done."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,15 +16,14 @@ from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.native.adamw import AdamW, local
 from rljob_worker.engines.native.lora import Adapters, starting_adapter
 from rljob_worker.engines.native.pipeline import run_pipeline
-from rljob_worker.engines.native.sharding import copies, keep_own_part, shard_data, split_tensors, whole
+from rljob_worker.engines.native.sharding import copies, keep_own_part, keep_whole, shard_data, split_tensors, whole
 from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
-from rljob_worker.modeling.accumulation import add_gradients_in_place
-from rljob_worker.modeling.lean import make_layers_lean
-from rljob_worker.modeling.products import reroute_linear_layers
-from rljob_worker.modeling.recompute import cheap_results_recomputed
+from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
+from rljob_worker.modeling.cpu.products import reroute_linear_layers
+from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 
 
 class TorchEngine(ParallelEngine):
@@ -41,8 +40,6 @@ class TorchEngine(ParallelEngine):
         if self._spec.lora and self._trained:
             self._adapters = Adapters(model, self._spec.lora, blueprint.field, trains_head=config.head != "language")
         self._tuned_for_cpu = self._device.type == "cpu" and not is_mock
-        if self._tuned_for_cpu and self._dtype == torch.float32:
-            make_layers_lean(model)
         self._stage = Stage(model, config, grid, self._dtype)
         for parameter in model.parameters():
             # FSDP makes the copies that it computes with itself, from float32 shards.
@@ -51,7 +48,7 @@ class TorchEngine(ParallelEngine):
             )
         split_tensors(model, self._plan, grid)
         if self._sharded:
-            shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", True))
+            shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", not config.keeps_whole))
         materialize(self._stage, self._device)
         if self._tuned_for_cpu:
             reroute_linear_layers(model)
@@ -64,6 +61,11 @@ class TorchEngine(ParallelEngine):
     def adapters_off(self) -> AbstractContextManager[None]:
         return self._adapters.off() if self._adapters else nullcontext()
 
+    def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
+        if adapters_apart and self._adapters and self._grid.layout.pipeline == 1:
+            return self._adapters.apart(self._held, lambda name: whole(self._tensor(name)))
+        return super().weights()
+
     def _by_name(self, model: Any) -> dict[str, Tensor]:
         named = {name.replace(".base_layer.", "."): t for name, t in model.state_dict(keep_vars=True).items()}
         return {self._blueprint.aliases.get(name, name): tensor for name, tensor in named.items()}
@@ -73,6 +75,8 @@ class TorchEngine(ParallelEngine):
             run_pipeline(self._stage, work, self._grid, self._progress.factor)
         else:
             for index in range(len(work)):
+                if self._sharded and self._config.keeps_whole:
+                    keep_whole(self._stage, more_follow=index < len(work) - 1)
                 with cheap_results_recomputed() if self._tuned_for_cpu and self._packed else nullcontext():
                     loss = self._stage(work, index)
                 if work.trains:

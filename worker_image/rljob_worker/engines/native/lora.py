@@ -1,6 +1,6 @@
 """Low-rank adapters, through peft."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -42,6 +42,14 @@ class Adapters:
         down, up = map(read, self.names_on(name))
         change = up @ down * self._scale
         return weight + (change.T if self._transposed else change)
+
+    def apart(self, names: Iterable[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Each weight, and after it the two matrices whose product is what its adapter adds."""
+        for name in names:
+            yield name, read(name)
+            if self.names_on(name):
+                layer, (down, up) = name.removesuffix(".weight"), map(read, self.names_on(name))
+                yield from ((f"{layer}.down", down), (f"{layer}.up", up * self._scale))
 
     @contextmanager
     def off(self) -> Iterator[None]:

@@ -41,6 +41,13 @@ def shard_data(stage: Stage, grid: Grid, dtype: torch.dtype, reshard_after_forwa
             module.set_force_sum_reduction_for_comms(True)
 
 
+def keep_whole(stage: Stage, more_follow: bool) -> None:
+    """Call it before each micro-batch. Then an update gathers the weights once, and reduces the gradients once."""
+    assert isinstance(stage, FSDPModule)
+    stage.set_requires_gradient_sync(not more_follow)
+    stage.set_reshard_after_backward(not more_follow)
+
+
 def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,81 +1,69 @@
-"""Keys and values of the running sequences, each in a row of its own, and attention over them."""
+"""The pages' keys and values, and attention that adds to them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from rljob_worker.modeling.attention import Segments
+from rljob_worker.modeling.cached_attention import attend_to_cache
+from rljob_worker.modeling.extents import Extents
 
 
 class Cache:
-    """Running sequences fill the first rows without gaps, so a decoding step attends over a view, not a copy."""
-
     def __init__(self) -> None:
-        self._rows = self._length = 0
-        self._layers: dict[int, Tensor] = {}  # [key or value, row, head, position, width]
+        self.slots = 0
+        self._layers: dict[int, Tensor] = {}  # [key or value, key head, slot, width]
 
-    def reserve(self, rows: int, length: int) -> None:
-        if rows <= self._rows and length <= self._length:
-            return
-        kept_rows, kept_length = min(rows, self._rows), min(length, self._length)
-        self._rows, self._length = rows, length
-        for index in list(self._layers):
-            old = self._layers.pop(index)
-            self.layer(index, old[0])[:, :kept_rows, :, :kept_length] = old[:, :kept_rows, :, :kept_length]
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self._layers.values())
 
-    def layer(self, index: int, key: Tensor) -> Tensor:
-        if index not in self._layers:
-            # Zeros, since attention multiplies masked values by 0, which would not cancel a stray NaN.
-            self._layers[index] = key.new_zeros(2, self._rows, key.shape[1], self._length, key.shape[3])
-        return self._layers[index]
+    def grow(self, slots: int) -> None:
+        added, self.slots = slots - self.slots, slots
+        for index in self._layers:
+            self._layers[index] = torch.nn.functional.pad(self._layers[index], (0, 0, 0, added))
 
-    def move(self, source: int, target: int, length: int) -> None:
-        for stored in self._layers.values():
-            stored[:, target, :, :length] = stored[:, source, :, :length]
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """Takes [tokens, key heads, width], and gives all of the layer's keys and values."""
+        if layer not in self._layers:
+            # Zeros, since attention may multiply unread values by 0, which would not cancel a stray NaN.
+            self._layers[layer] = value.new_zeros(2, key.shape[1], self.slots, key.shape[2])
+        return self._layers[layer].index_copy_(2, slots, torch.stack([key, value]).transpose(1, 2))
 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Packed attention that also stores each packed token in the rows of all sequences that share it."""
+    """Packed attention that also copies the packed tokens at `sources` to `slots`."""
 
     cache: Cache
     segments: Segments
     sources: Tensor
-    rows: Tensor
-    positions: Tensor
+    slots: Tensor
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        new = torch.cat([key, value]).permute(2, 0, 1, 3)
-        self.cache.layer(layer, key)[:, self.rows, :, self.positions] = new[self.sources]
+        self.cache.write(layer, self.slots, key[self.sources], value[self.sources])
         return self.segments.attend(layer, query, key, value, scale, window)
 
 
-@dataclass(frozen=True)
 class Decode:
-    """One new token for each of the first rows, at these positions."""
+    """One new token for each row. It works everything out on the device, so that a graph can replay it."""
 
-    cache: Cache
-    positions: Tensor
-    length: int
-    _masks: dict[int | None, Tensor] = field(default_factory=dict)
+    def __init__(self, cache: Cache, size: int, positions: Tensor, shared: Tensor, pages: Tensor) -> None:
+        """`positions` and `shared` are columns beside `pages`, which is [rows, pages] and holds `size` tokens each."""
+        self._cache, self._size, self._starts, self._positions = cache, size, pages * size, positions
+        edges = torch.arange(pages.shape[1], device=pages.device) * size
+        is_shared = edges < shared
+        self._firsts = torch.where(is_shared, edges, edges - -shared % size)  # the position of each page's first token
+        self._counts = (torch.where(is_shared, shared, positions + 1) - self._firsts).clamp(0, size)
+        last = (self._counts > 0).sum(1, keepdim=True) - 1
+        self._slots = (self._starts + self._counts - 1).gather(1, last)[:, 0]
+        self._extents: dict[int | None, Extents] = {}
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        _, key_heads, rows, width = key.shape
-        stored = self.cache.layer(layer, key)
-        stored[:, torch.arange(rows, device=key.device), :, self.positions] = torch.cat([key, value]).permute(
-            2, 0, 1, 3
-        )
-        keys, values = stored[:, :rows, :, : self.length]
-        # The query heads that share a key head pose as several queries of it, so keys are read once and not copied.
-        queries = query[0].transpose(0, 1).reshape(rows, key_heads, -1, width)
-        output = scaled_dot_product_attention(queries, keys, values, self._mask(window, query), scale=scale)
-        return output.reshape(1, rows, -1, width)
-
-    def _mask(self, window: int | None, like: Tensor) -> Tensor:
-        if window not in self._masks:
-            distance = self.positions[:, None, None, None] - torch.arange(self.length, device=like.device)
-            hidden = (distance < 0) | (distance >= (window or self.length))
-            self._masks[window] = like.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
-        return self._masks[window]
+        if window not in self._extents:
+            unseen = (self._positions + 1 - window - self._firsts).clamp(min=0).minimum(self._counts) if window else 0
+            self._extents[window] = Extents(self._starts + unseen, self._counts - unseen, self._size)
+        keys, values = self._cache.write(layer, self._slots, key, value)
+        output: Tensor = attend_to_cache(query, keys, values, self._extents[window], scale)
+        return output

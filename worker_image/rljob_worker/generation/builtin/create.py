@@ -8,6 +8,7 @@ import torch.distributed as dist
 from rljob_api.dimensions import Dimensions
 from rljob_api.memory import cache_tokens, token_budget
 from rljob_api.spec import RLJobSpec
+from rljob_worker.devices import gpu_bytes
 from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.modeling.loading import compute_dtype, load_config, load_tokenizer
@@ -21,7 +22,6 @@ def create_decoder(
     config, dtype = load_config(folder, actor.trust_remote_code), compute_dtype(actor.dtype, device)
     model = GenerationModel(config, dtype, device, tensor_group, actor.trust_remote_code)
     devices = 1 if tensor_group is None else tensor_group.size()
-    gpu_bytes = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
-    cached = cache_tokens(spec, Dimensions.read(config.to_dict()), dtype.itemsize, gpu_bytes, devices)
+    cached = cache_tokens(spec, Dimensions.read(config.to_dict()), dtype.itemsize, gpu_bytes(device), devices)
     tokenizer = load_tokenizer(folder, actor.trust_remote_code)
-    return Decoder(model, tokenizer, cached, token_budget(spec, on_gpu=gpu_bytes is not None))
+    return Decoder(model, tokenizer, cached, token_budget(spec, on_gpu=device.type == "cuda"))

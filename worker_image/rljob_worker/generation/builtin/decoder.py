@@ -3,35 +3,24 @@
 import logging
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rljob_worker.generation.base import Completion, Request, Sampling
+from rljob_worker.devices import upload
+from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.runners import BatchedRunner, PlainRunner, Runner
 from rljob_worker.generation.builtin.sampler import draw
+from rljob_worker.generation.builtin.sequence import Sequence
 from rljob_worker.generation.stopping import stops
 from rljob_worker.modeling.loading import context_length
 
 log = logging.getLogger(__name__)
 
 _MAX_RUNNING = 512
-
-
-@dataclass(eq=False)
-class _Sequence:
-    ticket: int
-    request: Request
-    tokens: list[int]
-    limit: int  # the length at which it is cut off
-    completion: Completion = field(default_factory=Completion)
-
-    @property
-    def ended(self) -> bool:
-        return self.completion.finish != "interrupted"
 
 
 class Decoder:
@@ -41,28 +30,34 @@ class Decoder:
         self._model, self._tokenizer = model, tokenizer
         self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens
         self._version = 0
-        self._tickets: dict[int, list[_Sequence]] = {}
-        self._waiting: deque[list[_Sequence]] = deque()
-        self._running: list[_Sequence] = []
+        self._tickets: dict[int, list[Sequence]] = {}
+        self._waiting: deque[list[Sequence]] = deque()
+        self._running: list[Sequence] = []
         self._runner = self._new_runner()
         if not model.packs:
             log.warning("%s is not an architecture that the built-in generator can batch", model.config.model_type)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]], version: int) -> None:
         """Unfinished sequences go on afterwards, from their tokens and with nothing cached."""
-        self.free_cache()
+        self._start_over()
         self._model.load_weights(weights)
         self._version = version
 
     def unload(self) -> None:
         """Frees the cache and the weights."""
-        self.free_cache()
+        self._start_over()
+        self._runner = self._new_runner()
         self._model.unload()
 
-    def free_cache(self) -> None:
-        self._waiting = deque(left for group in self._tickets.values() if (left := [s for s in group if not s.ended]))
-        self._running = []
-        self._runner = self._new_runner()
+    @property
+    def wants_adapters_apart(self) -> bool:
+        """Merged into a 16-bit weight, most of a young adapter would be rounded away."""
+        return self._model.packs and self._model.dtype != torch.float32
+
+    @property
+    def nbytes(self) -> int:
+        """What `unload` would free."""
+        return self._model.nbytes + self._runner.cache_bytes
 
     def submit(self, ticket: int, requests: list[Request]) -> None:
         """Raises ValueError, and changes nothing, if a request cannot run."""
@@ -79,7 +74,7 @@ class Decoder:
     def interrupt(self) -> dict[int, list[Completion]]:
         """Ends everything, with what it has so far."""
         tickets, self._tickets = self._tickets, {}
-        self.free_cache()
+        self._start_over()
         return {ticket: [sequence.completion for sequence in group] for ticket, group in tickets.items()}
 
     @torch.no_grad()
@@ -87,18 +82,21 @@ class Decoder:
         """Starts what fits, or else adds a token to every running sequence. Returns the tickets that are done."""
         if admitted := self._admit():
             self._prefill(admitted)
-        elif running := self._running:
-            last_tokens, positions = [s.tokens[-1] for s in running], [len(s.tokens) - 1 for s in running]
-            self._extend(running, self._runner.decode(last_tokens, positions))
+        elif self._running:
+            self._extend(self._running, self._runner.decode(self._running))
         ended = [sequence for sequence in self._running if sequence.ended]
         self._remove(ended)
         done = [t for t in dict.fromkeys(s.ticket for s in ended) if all(s.ended for s in self._tickets[t])]
         return {ticket: [sequence.completion for sequence in self._tickets.pop(ticket)] for ticket in done}
 
-    def _new_runner(self) -> Runner:
-        return BatchedRunner(self._model) if self._model.packs else PlainRunner(self._model)
+    def _start_over(self) -> None:
+        self._waiting = deque(left for group in self._tickets.values() if (left := [s for s in group if not s.ended]))
+        self._remove(list(self._running))
 
-    def _sequence(self, ticket: int, request: Request) -> _Sequence:
+    def _new_runner(self) -> Runner:
+        return (BatchedRunner if self._model.packs else PlainRunner)(self._model, self._cache_tokens)
+
+    def _sequence(self, ticket: int, request: Request) -> Sequence:
         tokens, config = [*request.prompt, *request.generated], self._model.config
         limit = len(request.prompt) + request.sampling.max_new_tokens
         limit = min(limit, context_length(config) or limit)
@@ -106,53 +104,55 @@ class Decoder:
             raise ValueError(f"a request of {len(tokens)} tokens is empty or leaves no room for another one")
         if min(tokens) < 0 or max(tokens) >= config.get_text_config().vocab_size:
             raise ValueError("a request has a token that is not in the model's vocabulary")
-        return _Sequence(ticket, request, tokens, limit)
+        return Sequence(ticket, request, tokens, limit)
 
-    def _admit(self) -> list[list[_Sequence]]:
+    def _admit(self) -> list[list[Sequence]]:
         """Whole groups, so that a prompt is read once. One that overfills the empty cache goes in parts."""
-        admitted: list[list[_Sequence]] = []
-        rows, length = len(self._running), max((sequence.limit for sequence in self._running), default=0)
+        admitted: list[list[Sequence]] = []
+        rows = len(self._running)
         while self._waiting:
             group = self._waiting[0]
-            longest = max(length, *(sequence.limit for sequence in group))
-            room = min(max(self._cache_tokens // longest, 1), _MAX_RUNNING) - rows
+            room = min(self._runner.room(group), _MAX_RUNNING - rows)
             if len(group) > room and rows:
                 break
-            admitted.append(group[:room])
-            rows, length = rows + len(admitted[-1]), longest
-            del group[:room]
+            admitted.append(group[: max(room, 1)])
+            self._runner.seat(admitted[-1])
+            rows += len(admitted[-1])
+            del group[: len(admitted[-1])]
             if not group:
                 self._waiting.popleft()
-        if admitted:
-            self._runner.reserve(rows, length)
         return admitted
 
-    def _prefill(self, groups: list[list[_Sequence]]) -> None:
-        chunks: list[list[_Sequence]] = []
+    def _prefill(self, groups: list[list[Sequence]]) -> None:
+        chunks: list[list[list[Sequence]]] = []
         size = 0
         for group in groups:
             tokens = len(group[0].request.prompt) + sum(len(s.tokens) - len(s.request.prompt) for s in group)
             if not chunks or size + tokens > self._prefill_tokens:
                 chunks.append([])
                 size = 0
-            chunks[-1] += group
+            chunks[-1].append(group)
             size += tokens
-        for sequences in chunks:
-            logits = self._runner.prefill(len(self._running), [sequence.tokens for sequence in sequences])
+        for chunk in chunks:
+            sequences = [sequence for group in chunk for sequence in group]
             self._running += sequences
-            self._extend(sequences, logits)
+            self._extend(sequences, self._runner.prefill(chunk))
 
-    def _extend(self, sequences: list[_Sequence], logits: Tensor) -> None:
-        by_sampling: dict[Sampling, list[int]] = {}
-        for row, sequence in enumerate(sequences):
-            by_sampling.setdefault(sequence.request.sampling, []).append(row)
-        for sampling, rows in by_sampling.items():
+    def _extend(self, sequences: list[Sequence], logits: Tensor) -> None:
+        by_sampling: dict[tuple[float, ...], list[int]] = {}
+        for row, sampling in enumerate(sequence.request.sampling for sequence in sequences):
+            by_sampling.setdefault((sampling.temperature, sampling.top_p, sampling.top_k), []).append(row)
+        drawn = []
+        for rows in by_sampling.values():
+            sampling = sequences[rows[0]].request.sampling
             keys = [(sequences[row].request.seed, len(sequences[row].tokens)) for row in rows]
-            tokens, logprobs = draw(logits if len(by_sampling) == 1 else logits[rows], sampling, keys)
-            for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-                self._append(sequences[row], token, logprob)
+            own = logits if len(by_sampling) == 1 else logits[upload(torch.tensor(rows), logits.device)]
+            drawn.append(torch.stack([column.double() for column in draw(own, sampling, keys)], 1))
+        # The one place where decoding waits for the device.
+        for row, (token, logprob) in zip(chain(*by_sampling.values()), torch.cat(drawn).tolist(), strict=True):
+            self._append(sequences[row], int(token), logprob)
 
-    def _append(self, sequence: _Sequence, token: int, logprob: float) -> None:
+    def _append(self, sequence: Sequence, token: int, logprob: float) -> None:
         completion, sampling = sequence.completion, sequence.request.sampling
         sequence.tokens.append(token)
         completion.token_ids.append(token)
@@ -163,10 +163,7 @@ class Decoder:
         elif len(sequence.tokens) >= sequence.limit:
             completion.finish = "length"
 
-    def _remove(self, sequences: list[_Sequence]) -> None:
-        """The last running sequence moves into each row that falls free."""
-        for row in sorted(map(self._running.index, sequences), reverse=True):
-            last = self._running.pop()
-            if row < len(self._running):
-                self._runner.move(len(self._running), row, len(last.tokens))
-                self._running[row] = last
+    def _remove(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._running.remove(sequence)
+            self._runner.release(sequence)

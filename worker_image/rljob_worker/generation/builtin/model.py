@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import UserError
-from rljob_worker.generation.builtin.linear import Joined, Linear
-from rljob_worker.modeling.lean import make_layers_lean
+from rljob_worker.engines.tensor_plan import Split, tensor_plan
+from rljob_worker.generation.builtin.linear import ADAPTER_SIDES, Linear
+from rljob_worker.modeling.layers import Projections, fuse_layers
+from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import attention_argument, can_pack, model_class, named_weights
-
-_SPLIT_DIMENSION = {"colwise": 0, "rowwise": 1}
+from rljob_worker.modeling.wide_product import wide_product
 
 
 class GenerationModel:
@@ -28,8 +29,9 @@ class GenerationModel:
         tensor_group: dist.ProcessGroup | None = None,
         trust_remote_code: bool = False,
     ) -> None:
-        self.config, self.dtype, self.device = config, dtype, device
+        self.config, self.dtype, self.device, self._group = config, dtype, device, tensor_group
         self.packs = can_pack(config)
+        check_leaves(device, dtype)
         with init_empty_weights(include_buffers=False):
             self.module = model_class("language").from_config(
                 config, dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
@@ -42,26 +44,39 @@ class GenerationModel:
             uses.setdefault(id(tensor), []).append(name)
         self._uses = {names[0]: names for names in uses.values()}
         self._shapes = {name: tensor.shape for name, tensor in named_weights(self.module)}
-        splits = self._splits(tensor_group.size()) if tensor_group is not None else {}
-        for name, layer in list(self.module.named_modules()):
-            if self.packs and isinstance(layer, nn.Linear | Conv1D):
-                self.module.set_submodule(name, Linear(isinstance(layer, Conv1D), splits.get(name), tensor_group))
-        self._linears: list[Linear | Joined] = [layer for layer in self.module.modules() if isinstance(layer, Linear)]
-        if device.type == "cpu" and dtype == torch.float32:
-            make_layers_lean(self.module, join=self._join)
+        self._splits = self._plan(tensor_group.size()) if tensor_group is not None else {}
+        self._unreplaced = {m: name for name, m in self.module.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+        self._places: dict[str, tuple[Linear, int]] = {}  # by the name of the layer that it stands for
+        fuse_layers(self.module, join=self._join)
+        for layer in list(self._unreplaced) if self.packs else ():
+            self._replace(layer)
+        self._linears = list(dict.fromkeys(linear for linear, _ in self._places.values()))
         for name, buffer in self.module.named_buffers():
-            self._assign(name, buffer.to(device))
+            path, _, attribute = name.rpartition(".")
+            setattr(self.module.get_submodule(path), attribute, buffer.to(device))
 
+    @property
+    def nbytes(self) -> int:
+        tensors = *self.module.parameters(), *(linear.matrix for linear in self._linears)
+        return sum(tensor.numel() for tensor in tensors) * self.dtype.itemsize
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        layer = self.module.get_output_embeddings()
+        logits: Tensor = layer(hidden) if self.dtype == torch.float32 else wide_product(hidden, layer.matrix)
+        return logits
+
+    @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        self.unload()
+        """Until an `unload`, every weight on a GPU keeps its address."""
+        for linear in self._linears:
+            linear.make_room(self.dtype, self.device)
         missing = set(self._uses)
         for name, tensor in weights:
-            if self._shapes.get(name) != tensor.shape:
+            layer, _, side = name.rpartition(".")
+            if self._shapes.get(name) != tensor.shape and not (layer in self._places and side in ADAPTER_SIDES):
                 raise ValueError(f"the generator's model has no weight {name} of shape {tuple(tensor.shape)}")
             missing.discard(name)
-            own = tensor.to(self.device, self.dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
-            for use in self._uses[name]:
-                self._assign(use, own)
+            self._assign(self._uses.get(name, [name]), tensor)
         if missing:
             raise ValueError(f"the weights lack {', '.join(sorted(missing)[:5])}")
         for linear in self._linears:
@@ -74,39 +89,49 @@ class GenerationModel:
         for parameter in self.module.parameters():
             parameter.data = parameter.new_empty(0)
 
-    def _join(self, *parts: Linear) -> Joined:
-        joined = Joined(parts)
-        self._linears = [joined, *(linear for linear in self._linears if linear not in parts)]
-        return joined
+    def _join(self, *layers: nn.Module) -> Projections:
+        return self._replace(*layers).apart
 
-    def _assign(self, name: str, tensor: Tensor) -> None:
-        path, _, attribute = name.rpartition(".")
-        layer = self.module.get_submodule(path)
-        if isinstance(layer, Linear):
-            layer.load(attribute, tensor)
-        elif isinstance(getattr(layer, attribute), nn.Parameter):
-            setattr(layer, attribute, nn.Parameter(tensor, requires_grad=False))
-        else:
-            setattr(layer, attribute, tensor)
+    def _replace(self, *layers: Any) -> Linear:
+        names = [self._unreplaced.pop(layer) for layer in layers]
+        linear = Linear(layers, self._splits.get(names[0]), self._group)
+        for index, name in enumerate(names):
+            self.module.set_submodule(name, linear)
+            self._places[name] = linear, index
+        return linear
 
-    def _splits(self, size: int) -> dict[str, int]:
-        """The dimension along which each layer's weight is split, from the architecture's own plan."""
-        plan = getattr(self.config, "base_model_tp_plan", None) or {}
-        styles = {pattern.removeprefix("layers.*."): style for pattern, style in plan.items() if "*" in pattern}
-        heads = getattr(self.config, "num_key_value_heads", None)
-        if not self.packs or not heads or not styles or not set(styles.values()) <= _SPLIT_DIMENSION.keys():
+    def _assign(self, names: list[str], tensor: Tensor) -> None:
+        own = None
+        for path, _, attribute in (name.rpartition(".") for name in names):
+            if path in self._places:
+                linear, index = self._places[path]
+                linear.load(index, attribute, tensor)
+                continue
+            layer = self.module.get_submodule(path)
+            held = getattr(layer, attribute)
+            if own is None:
+                has_room = held.shape == tensor.shape and not held.is_meta
+                dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+                own = held.copy_(tensor) if has_room else tensor.to(self.device, dtype, copy=True)
+                own = nn.Parameter(own, requires_grad=False) if isinstance(held, nn.Parameter) else own
+            setattr(layer, attribute, own)
+
+    def _plan(self, size: int) -> dict[str, Split]:
+        """As the trainer splits it. What every rank holds whole needs nothing done here."""
+        plan: dict[str, Split] = {name: split for name, split in tensor_plan(self.module).items() if split != "shared"}
+        if not self.packs or not plan:
             problem = (
                 f"the built-in generator cannot split a {self.config.model_type} model. Give it m1 and a larger d."
             )
-        elif heads % size or self.config.intermediate_size % size:
+        elif (heads := _key_heads(self.config)) % size or self.config.intermediate_size % size:
             problem = (
                 f"generation's m{size} must divide the model's {heads} key-value heads and its feed-forward width."
             )
         else:
-            return {
-                name: _SPLIT_DIMENSION[style]
-                for name, _ in self.module.named_modules()
-                for suffix, style in styles.items()
-                if name.endswith(suffix)
-            }
+            return plan
         raise UserError(f"spec.allocation: {problem}", "InvalidSpec")
+
+
+def _key_heads(config: Any) -> int:
+    heads: int = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return heads

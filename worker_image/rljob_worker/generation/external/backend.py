@@ -30,6 +30,7 @@ _MAX_EVENT_BYTES = 1 << 24  # the first may repeat the prompt
 class ExternalBackend:
     _session: aiohttp.ClientSession
     _limits: ModelLimits
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, config: BackendConfig) -> None:
         self._config = config

@@ -106,6 +106,8 @@ class Members:
                     async with asyncio.timeout(PROBE_SECONDS):
                         await self._new_release.wait()
                 server.state = await server.probe()
+                for warning in server.state.warnings:
+                    self._warn(f"On a generation server: {warning}")
             self.drop(server, "it is leaving")
         except ServerFailed as error:
             if not isinstance(error, ServerSilent):

@@ -6,14 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rljob_api.dimensions import FUSED
 from rljob_worker.batch import Batch
 from rljob_worker.modeling import head
-from rljob_worker.modeling.accumulation import add_gradients_in_place
-from rljob_worker.modeling.lean import LEAN, make_layers_lean
+from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
+from rljob_worker.modeling.cpu.products import reroute_linear_layers
+from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
+from rljob_worker.modeling.layers import fuse_layers
 from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.packing import pack
-from rljob_worker.modeling.products import reroute_linear_layers
-from rljob_worker.modeling.recompute import cheap_results_recomputed
 from tests.modeling.networks import network_of
 from tests.support.tiny import VOCABULARY, plain_logprobs, plain_model, random_groups, shake, tiny_model
 
@@ -33,7 +34,7 @@ VARIANTS = [
 
 def tuned(folder):
     network = network_of(folder)
-    make_layers_lean(network.model)
+    fuse_layers(network.model)
     reroute_linear_layers(network.model)
     return network
 
@@ -66,7 +67,7 @@ def test_the_log_says_which_model_keeps_its_own_layers(tmp_path, caplog, archite
     assert (f"This {architecture} model keeps transformers' own layers" in caplog.text) == falls_back
 
 
-@pytest.mark.parametrize("architecture", LEAN)
+@pytest.mark.parametrize("architecture", FUSED)
 def test_what_goes_into_the_feed_forward_projections_is_not_kept(tmp_path, architecture):
     network, storages = tuned(tiny_model(tmp_path, architecture)), []
     for projection in (mlp := network.model.model.layers[0].mlp).up_proj, mlp.down_proj:

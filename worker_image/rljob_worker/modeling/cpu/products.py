@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.machine import has_intel_cpu
-from rljob_worker.modeling.accumulation import running_gradient
+from rljob_worker.modeling.cpu.accumulation import running_gradient
 
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23
+_FEW_ROWS = 32
 ONEDNN_FORWARD = not has_intel_cpu()
 # With AVX2 alone, MKL is about a tenth faster in a layer's backward pass.
 ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -31,6 +32,10 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
         return outputs
     return nn.functional.linear(inputs, weight, bias)
+
+
+def packed_for_few_rows(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS) if suits_onednn(weight) else weight
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""What makes float32 faster or smaller on a CPU, and is of no use on a GPU."""

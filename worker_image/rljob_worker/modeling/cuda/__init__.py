@@ -1,0 +1,1 @@
+"""What only CUDA has. Each part has a plain twin, and gives way to it: see `modeling/leaves.py`."""

@@ -1,0 +1,66 @@
+"""Replays a function's kernels as one CUDA graph. Launched one by one, a decoding step's take longer than they run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rljob_worker.devices import upload
+from rljob_worker.modeling.leaves import give_way, require_same
+
+_FINEST_STEP = 64  # between large sizes, where a padded row is no longer free
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    given: Tensor
+    result: Tensor
+
+
+class Replayed:
+    """For a function that may run twice on one input, and never waits for the device. Elsewhere it just calls it.
+
+    A graph holds the addresses of all the tensors that the function touches: call `forget` when any of them moves.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._recordings: dict[torch.Size, _Recording] = {}
+
+    def rounded(self, size: int, least: int) -> int:
+        """Each shape needs a graph of its own, so a dimension is padded to one of few sizes."""
+        if self._stream is None:
+            return size
+        return min(max(least, 1 << (size - 1).bit_length()), size + -size % _FINEST_STEP)
+
+    def forget(self) -> None:
+        self._recordings.clear()
+
+    def __call__(self, function: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
+        """The result holds until the next call."""
+        given = upload(given, self._device)
+        if recording := self._recordings.get(given.shape):
+            recording.given.copy_(given)
+            recording.graph.replay()
+            return recording.result
+        result = function(given)  # which also compiles and allocates what cannot be recorded
+        if self._stream is not None:
+            try:
+                self._recordings[given.shape] = self._record(function, given, result)
+            except Exception as error:
+                give_way("decoding, a CUDA graph,", error)
+                self._stream = None
+                self.forget()
+        return result
+
+    def _record(self, function: Callable[[Tensor], Tensor], given: Tensor, expected: Tensor) -> _Recording:
+        graph = torch.cuda.CUDAGraph()
+        pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+        # Other threads, such as the one that writes a checkpoint, may use the device meanwhile.
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            result = function(given)
+        graph.replay()
+        require_same(result, expected, self._dtype)
+        return _Recording(graph, given, result)
