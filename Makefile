@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install -c constraints.txt -e
 # Extra arguments, as in `make test ARGS="-k allocation"`.
 ARGS ?=
 
-.PHONY: help demo test e2e test-all bench gpu lint generate lock
+.PHONY: help demo test e2e test-all bench gpu-kit gpu lint generate lock
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "make %-9s %s\n", $$1, $$2}' Makefile
@@ -19,15 +19,18 @@ test: .venv/installed-dev ## Run the quick tests, with a real API server; needs 
 e2e: .venv/installed-dev ## Build the images and train in real pods; see docs/testing.md
 	$(BIN)/pytest -m "e2e and not slow" tests/e2e $(ARGS)
 
-test-all: .venv/installed-dev .venv/installed-deepspeed .venv/installed-megatron ## Run every test, the slow ones and those with real pods too
-	$(BIN)/pytest $(ARGS)
+test-all: .venv/installed-dev .venv/installed-deepspeed .venv/installed-megatron ## Run the slow tests and those with real pods too
+	$(BIN)/pytest -m "not gpu" $(ARGS)
 
 bench: .venv/installed-bench ## Run the benchmarks
 	$(BIN)/python -m benchmarks $(ARGS)
 
-gpu: .venv/installed-dev ## Run the tests and the benchmark that need a GPU
-	$(BIN)/pytest tests/gpu $(ARGS)
-	$(BIN)/python -m benchmarks gpu
+gpu-kit: | $(BIN)/pip ## Gather the wheels that `make gpu` needs on a machine with no network
+	$(BIN)/python -m gpu_kit.gather
+
+# With the kit, the machine's own Python runs it, and nothing is installed.
+gpu: $(if $(wildcard .gpu-kit),,.venv/installed-dev) ## Test and measure the GPU path, and write a report
+	$(if $(wildcard .gpu-kit),$(PYTHON),$(BIN)/python) -m gpu_kit $(ARGS)
 
 lint: .venv/installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Runs the named benchmarks, or all that need no GPU."""
+"""Runs the named benchmarks, or all. `make gpu` runs those for a GPU."""
 
 import argparse
 import importlib
@@ -11,10 +11,10 @@ _ON_CPU = (*UNITS, "tenfold", "asynchrony", "operator_scale", "rank_memory", "da
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join((*_ON_CPU, "gpu")))
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(_ON_CPU))
     parser.add_argument("--steps", type=int, default=3, help="steps that each side of a comparison with TRL takes")
     arguments = parser.parse_args()
-    for name in set(arguments.names) - {*_ON_CPU, "gpu"}:
+    for name in set(arguments.names) - set(_ON_CPU):
         parser.error(f"there is no benchmark {name}")
     for name in arguments.names or _ON_CPU:
         print(f"\n== {name}", flush=True)
@@ -22,8 +22,6 @@ def main() -> None:
             against_trl.compare(gsm8k_trial(name, arguments.steps))
         elif name == "tenfold":
             against_trl.tenfold()
-        elif name == "gpu":
-            importlib.import_module("benchmarks.gpu").main(arguments.steps)
         else:
             importlib.import_module(f"benchmarks.{name}").main()
 

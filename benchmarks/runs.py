@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.process_memory import GIB, resident_bytes
+from benchmarks.profiles import top_rows
 from benchmarks.workloads import Trial
 
 # Without these, glibc returns every large tensor's memory to the system. Our worker sets the same for itself.
@@ -24,6 +25,8 @@ class Measurement:
     steps: list[dict[str, float]]  # lines of metrics.jsonl
     rates: list[float]  # each step's, in the workload's unit
     peak_bytes: int  # on the GPU if there is one
+    warnings: list[str]
+    profile: str
 
     @property
     def rate(self) -> float:
@@ -44,6 +47,8 @@ def manifest_of(trial: Trial) -> dict[str, object]:
         "batchSize": trial.batch_size,
         "accelerator": "nvidia.com/gpu" if trial.on_gpu else "cpu",
     }
+    if trial.profiled:
+        spec["logging"] = {"profileSteps": [trial.steps]}
     if trial.algorithm == "grpo":
         spec["algorithm"] = {"name": "grpo", "samplesPerPrompt": workloads.SAMPLES_PER_PROMPT}
         spec["sampling"] = {"maxNewTokens": workloads.MAX_NEW_TOKENS}
@@ -68,9 +73,13 @@ def _measure(trial: Trial, command: list[str], environment: dict[str, str]) -> M
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         host_bytes = _run_for_peak_memory(command, folder, os.environ | environment | {"PYTHONPATH": path})
         steps = [json.loads(line) for line in (folder / "output/metrics.jsonl").read_text().splitlines()]
+        profile = "".join(map(top_rows, folder.glob("output/profiles/*.json")))
+        logs = (line for log in folder.glob("output/logs/*.log") for line in log.read_text().splitlines())
+        warnings = [line for line in logs if " WARNING " in line]
     key = workloads.UNITS[trial.algorithm].replace(" ", "_")
     rates = [step.get(key, trial.batch_size) / step["step_seconds"] for step in steps]
-    return Measurement(steps, rates, int(steps[-1].get("memory/peak_device_bytes", host_bytes)))
+    peak = int(steps[-1].get("memory/peak_device_bytes", host_bytes))
+    return Measurement(steps, rates[1:-1] if trial.profiled else rates, peak, warnings, profile)
 
 
 def _run_for_peak_memory(command: list[str], folder: Path, environment: dict[str, str]) -> int:

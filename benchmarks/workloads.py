@@ -27,6 +27,7 @@ class Trial:
     batch_size: int
     trl_micro_batch: int
     on_gpu: bool = False
+    profiled: bool = False  # the last step is traced, and neither it nor the first is timed
 
     @property
     def steps(self) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import trustme
 import yaml
 
 from tests.support.cluster.client import Cluster
@@ -104,6 +103,8 @@ class ApiServer(Cluster):
         return True
 
     def _write_credentials(self) -> None:
+        import trustme  # a bare GPU machine runs tests without it
+
         authority = trustme.CA()
         service_address = str(ipaddress.ip_network(SERVICE_RANGE)[1])
         leaf = authority.issue_cert(

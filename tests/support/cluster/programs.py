@@ -10,7 +10,6 @@ from typing import NoReturn
 import filelock
 import platformdirs
 import pytest
-import rattler
 
 CACHE = Path(os.environ.get("RLJOB_TEST_CACHE") or platformdirs.user_cache_dir("rljob-tests"))
 
@@ -64,5 +63,7 @@ def _fetch(package: str) -> Path:
 
 
 async def _install(package: str, prefix: Path) -> None:
+    import rattler  # a bare GPU machine runs tests without it
+
     records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, prefix, show_progress=False)
