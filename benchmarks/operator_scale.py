@@ -35,7 +35,7 @@ ANSWERS, HANGS = "127.77.0.1", "127.77.0.2"
 HANGING_SHARE = 10  # one job in so many
 SINGLE_JOBS = 15
 _WRITES = re.compile(
-    r'^apiserver_request_total{.*resource="(\w+)".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*} (\S+)', re.M
+    r'^apiserver_request_total{.*dry_run="".*resource="(\w+)".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*} (\S+)', re.M
 )
 
 

@@ -8,6 +8,7 @@ from rljob_api.errors import ManifestError
 from rljob_api.spec.models import OptimizerSpec
 from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.learning_rate import learning_rate
+from rljob_worker.ranks import Ranks
 from rljob_worker.stats import Stats
 from tests.algorithms.steps import step_spec
 from tests.support.ranks import run_ranks
