@@ -38,8 +38,9 @@ lint: .venv/installed-dev ## Check style, types and the direction of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-generate: | $(BIN)/rljob ## Write the CRD and the field reference from the spec's models
+generate: .venv/installed-worker ## Write the CRD, the field reference and the table of architectures
 	$(BIN)/python -m rljob_api.crd
+	$(BIN)/python -m rljob_worker.engines.architectures
 
 lock: .venv/installed-dev ## Write the lock file from the ranges in pyproject.toml
 	$(BIN)/uv pip compile pyproject.toml --quiet --all-extras --universal --python-version 3.11 --no-annotate \

@@ -34,6 +34,7 @@ def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[s
             for replica in plan.replicas
         ],
         "memoryBytes": sizing.memory if sizing else None,
+        "microBatchTokens": sizing.micro_batch_tokens if sizing else None,
         "stagingBytes": sizing.staging if sizing else None,
         "warnings": warnings,
     }
@@ -81,7 +82,7 @@ def _sizes(job: RLJob, sizing: Sizing | None) -> list[str]:
     device = "process" if job.spec.accelerator == "cpu" else "GPU"
     needs = " and ".join(f"{size / GIB:.1f} GiB on each {role} {device}" for role, size in sizing.memory.items())
     staging = [f"Disk for staging weights: {sizing.staging / GIB:.1f} GiB in each pod."] if sizing.staging else []
-    return [f"Memory: about {needs}.", *staging]
+    return [f"Memory: about {needs}, with micro-batches of {sizing.micro_batch_tokens} tokens.", *staging]
 
 
 def _weights(replica: Replica) -> str:

@@ -9,13 +9,14 @@ from rljob.model_files import find_config, read_config
 from rljob_api.dimensions import Dimensions
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
-from rljob_api.memory import estimate_memory, staging_bytes
+from rljob_api.memory import estimate_memory, micro_batch_tokens, staging_bytes
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJobSpec
 
 GIB = 1 << 30
 _FIXES = {
-    "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch.",
+    "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch. "
+    "A sequence of data.maxTokens and sampling.maxNewTokens always runs whole.",
     "generation": "Raise the servers' m.",
 }
 
@@ -23,6 +24,7 @@ _FIXES = {
 @dataclass(frozen=True)
 class Sizing:
     memory: dict[str, int]  # for one device of each role
+    micro_batch_tokens: int
     staging: int
     warnings: list[str]
 
@@ -38,7 +40,8 @@ def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Pa
             return None
         sizes[replica.name] = found
     on_gpu = spec.accelerator != "cpu"
-    memory = estimate_memory(spec, plan, sizes, int(gib * GIB) if on_gpu else None)
+    gpu_bytes = int(gib * GIB) if on_gpu else None
+    memory = estimate_memory(spec, plan, sizes, gpu_bytes)
     warnings = [
         f"spec.allocation: a {role} device needs about {size / GIB:.0f} GiB, but has {gib:g} (--device-memory). "
         f"{_FIXES[role]}"
@@ -48,7 +51,7 @@ def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Pa
     staging, chosen = staging_bytes(plan, sizes["actor"], on_gpu), spec.generation.staging_size
     if chosen and _bytes_of(chosen) < staging:
         warnings.append(f"spec.generation.stagingSize: {chosen} is too small. Set {math.ceil(staging / GIB)}Gi.")
-    return Sizing(memory, staging, warnings)
+    return Sizing(memory, micro_batch_tokens(spec, plan, sizes, gpu_bytes), staging, warnings)
 
 
 def _bytes_of(quantity: str) -> float:

@@ -99,3 +99,4 @@ def test_the_command_warns_of_what_cannot_fit(tmp_path):
     ]
     roomy = plan("--model-config", "config.json", "--device-memory", "400", "--set", "generation.stagingSize=28Gi")
     assert roomy["warnings"] == []
+    assert (tight["microBatchTokens"], roomy["microBatchTokens"]) == (512, 16384)

@@ -28,6 +28,8 @@ class Ranks:
         device = torch.device("cuda", local_rank) if accelerator == "cuda" else torch.device("cpu")
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            # For models that use their own attention. cuDNN's would make a new plan for every length.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
         return cls(rank, size, local_rank, device, dist.new_group(backend="gloo", timeout=TIMEOUT))

@@ -56,6 +56,15 @@ def _pinned(tensor):
     return copy
 
 
+def _attention(query, key, value, attn_mask=None, **options):
+    """A torch that was built with CUDA would ask the driver which kernel to take."""
+    if not query.is_cuda:
+        return torch._C._nn.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, -torch.inf)
+    return torch.ops.aten._scaled_dot_product_attention_math(query, key, value, attn_mask, **options)[0]
+
+
 def install():
     """For the rest of this process, and for all that it forks."""
     cuda = {
@@ -73,6 +82,7 @@ def install():
     }
     vars(torch.cuda).update(cuda)
     storage, as_list, join = torch.Tensor.untyped_storage, torch.Tensor.tolist, dist.init_process_group
+    torch.nn.functional.scaled_dot_product_attention = _attention
     torch.Tensor.pin_memory = _pinned
     torch.Tensor.untyped_storage = lambda self: storage(on_host(self) if self.is_cuda else self)
     torch.Tensor.tolist = lambda self: as_list(self.cpu() if self.is_cuda else self)

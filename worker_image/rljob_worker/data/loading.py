@@ -20,6 +20,7 @@ from rljob_worker.data.rows import Progress, Rows, check_answers, no_progress
 from rljob_worker.data.schedule import left_out_of_epoch
 from rljob_worker.data.shapes import replies_of
 from rljob_worker.data.sources import Source, sources_of
+from rljob_worker.data.template import job_template
 from rljob_worker.records import Example, Row, Tokens
 
 log = logging.getLogger(__name__)
@@ -91,10 +92,8 @@ class _Tokenizing:
     def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: Progress) -> None:
         self._limit, self._progress = limit, progress
         self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
-        self._tokenizer = tokenizer
+        self._spec, self._tokenizer = spec, tokenizer
         self.warnings: list[str] = []
-        # A template in a file can change while the manifest stays the same.
-        self._template = [tokenizer.chat_template] if spec.data.chat_template_file else []
         self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows]
         self._versions = [
             _describe(tokenizer),
@@ -113,8 +112,7 @@ class _Tokenizing:
 
         key = _digest(rows.checksum, rows.counts, self._settings, self._versions)
         folder = cached_folder(key, fill, self._progress)
-        # Rows are numbered after some are dropped, so the same rows under another limit may be other data.
-        dataset = Dataset(folder, _digest(rows.fingerprint, Dataset(folder).counts, *self._template))
+        dataset = Dataset(folder, dataset_fingerprint(self._spec, rows, Dataset(folder).counts))
         if not dataset:
             raise DataError(
                 f"{field}: no row is left: {dataset.counts['dropped']} are longer than {self._limit_in_words}, and "
@@ -178,6 +176,12 @@ def _describe(tokenizer: Any) -> str:
     """All that decides how it tokenizes."""
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     return _digest(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizer.init_kwargs[FORMAT_KEY])
+
+
+def dataset_fingerprint(spec: RLJobSpec, rows: Rows, counts: dict[str, int]) -> str:
+    """Rows are numbered after some are dropped, so the same rows with other `counts` are other data."""
+    # A template in a file can change while the manifest stays the same.
+    return _digest(rows.fingerprint, counts, *([job_template(spec.data)] if spec.data.chat_template_file else []))
 
 
 def _digest(*parts: Any) -> str:

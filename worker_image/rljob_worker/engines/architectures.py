@@ -1,6 +1,6 @@
 """Lists what each of transformers' architectures can do, for `rljob plan`, which has no torch.
 
-After moving transformers on, run `python -m rljob_worker.engines.architectures`.
+After moving transformers on, run `make generate`.
 """
 
 import json

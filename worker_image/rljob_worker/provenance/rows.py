@@ -3,10 +3,9 @@
 from contextlib import closing
 
 from rljob_api.spec import RLJobSpec
-from rljob_worker.data.loading import _digest
+from rljob_worker.data.loading import dataset_fingerprint
 from rljob_worker.data.rows import Rows
 from rljob_worker.data.sources import Source, sources_of
-from rljob_worker.data.template import job_template
 
 
 def sources_by_field(spec: RLJobSpec) -> dict[str, list[Source]]:
@@ -20,4 +19,4 @@ def sources_by_field(spec: RLJobSpec) -> dict[str, list[Source]]:
 def fingerprint_of(spec: RLJobSpec, sources: list[Source], counts: dict[str, int]) -> str:
     """That of the dataset which these rows would give, if tokenizing left the same `counts` as it once did."""
     with closing(Rows(spec, sources)) as rows:
-        return _digest(rows.fingerprint, counts, *([job_template(spec.data)] if spec.data.chat_template_file else []))
+        return dataset_fingerprint(spec, rows, counts)
