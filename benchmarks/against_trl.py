@@ -11,15 +11,18 @@ from rljob_api.plan import make_plan
 from rljob_api.validation import parse_job
 
 
-def compare(trial: Trial) -> tuple[Measurement, Measurement]:
+def compare(trial: Trial) -> None:
     print(f"{trial.algorithm}: {UNITS[trial.algorithm]} a second, over {trial.steps} whole steps", flush=True)
     ours = run_rljob(trial)
     print(f"RLJob  {ours}; {_beside_estimate(trial, ours)}", flush=True)
+    if trial.profiled:  # before TRL, whose failure must not take these with it
+        step = ours.steps[-2]
+        shown = (f"{name} {value:.3g}" for name, value in step.items() if name.startswith(("time/", "logprob_")))
+        print(f"MFU {step['mfu']:.1%} in the update", ", ".join(shown), *ours.warnings, ours.profile, sep="\n")
     theirs = run_trl(trial)
     print(f"TRL    {theirs}")
     speed, memory = ours.rate / theirs.rate, ours.peak_bytes / theirs.peak_bytes
     print(f"RLJob has {speed:.2f} times TRL's speed and {memory:.2f} of its peak memory", flush=True)
-    return ours, theirs
 
 
 def tenfold() -> None:

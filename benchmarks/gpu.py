@@ -37,11 +37,7 @@ def main(algorithm: str) -> None:
     rows = [make_row(algorithm, *_texts(row)) for row in range(_STEPS * batch_size)]
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(Path(folder), "qwen2", max_position_embeddings=4096, **(_SIZES if on_gpu else {}))
-        ours, _ = compare(Trial(algorithm, folder, rows, batch_size, micro_batch, on_gpu, profiled=True))
-    step = ours.steps[-2]
-    print(f"RLJob's last step before the profile: MFU {step['mfu']:.1%} in the update")
-    print(", ".join(f"{name} {value:.3g}" for name, value in step.items() if name.startswith(("time/", "logprob_"))))
-    print(*ours.warnings, ours.profile, sep="\n")
+        compare(Trial(algorithm, folder, rows, batch_size, micro_batch, on_gpu, profiled=True))
 
 
 def _texts(seed: int) -> list[str]:

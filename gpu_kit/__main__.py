@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,7 +16,7 @@ import psutil
 from gpu_kit import ROOT
 from gpu_kit.environment import offline_environment
 
-_SECONDS = 470
+_SECONDS, _LAST_WORDS_SECONDS = 450, 15
 _REPORTED_LINES = 60
 _TESTS = {
     "conformance": ["tests/gpu/test_training.py", "tests/gpu/test_generation.py"],
@@ -46,24 +47,29 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         environment = offline_environment(Path(scratch))
         gpu, versions = subprocess.check_output([sys.executable, "-c", _DESCRIBE], text=True).splitlines()[-2:]
-        sections = [f"# The GPU path\n\n{gpu or _NO_GPU}. {versions}.\n"]
+        _add(report, f"# {time.strftime('%Y-%m-%d %H:%M')}\n\n{gpu or _NO_GPU}. {versions}.")
         for name in arguments.parts or parts:
             log, start = arguments.output / f"{name}.log", time.monotonic()
             outcome = _run(_command(name, bool(gpu)), environment, log)
             passed.append(outcome == "passed")
             tail = "\n".join(log.read_text(errors="replace").splitlines()[-_REPORTED_LINES:])
-            sections.append(f"## {name}: {outcome} in {time.monotonic() - start:.0f} s\n\n```\n{tail}\n```\n")
-            print(sections[-1], flush=True)
-            report.write_text("\n".join(sections))  # after each part, since the machine may go at any moment
+            _add(report, f"## {name}: {outcome} in {time.monotonic() - start:.0f} s\n\n```\n{tail}\n```")
     print(f"{sum(passed)} of {len(passed)} parts passed. The report is {report}, beside each part's whole log.")
     return 0 if all(passed) else 1
+
+
+def _add(report: Path, section: str) -> None:
+    """At once, since the machine may go at any moment, and after what earlier commands wrote."""
+    print(section, flush=True)
+    with report.open("a") as file:
+        file.write(f"{section}\n\n")
 
 
 def _command(part: str, has_gpu: bool) -> list[str]:
     if part in _BENCHMARKS:
         return [sys.executable, "-m", "benchmarks.gpu", part]
     device = [] if has_gpu else ["-p", "tests.support.pretend_gpu.plugin"]
-    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings", *device, *_TESTS[part]]
+    return [sys.executable, "-m", "pytest", "-v", "--tb=short", "--disable-warnings", *device, *_TESTS[part]]
 
 
 def _run(command: list[str], environment: dict[str, str], log: Path) -> str:
@@ -72,7 +78,9 @@ def _run(command: list[str], environment: dict[str, str], log: Path) -> str:
     try:
         return "failed" if process.wait(_SECONDS) else "passed"
     except psutil.TimeoutExpired:
-        for member in (*process.children(recursive=True), process):
+        members = (*process.children(recursive=True), process)
+        process.send_signal(signal.SIGINT)  # on which pytest still prints the failures so far
+        for member in psutil.wait_procs(members, _LAST_WORDS_SECONDS)[1]:
             with suppress(psutil.NoSuchProcess):
                 member.kill()
         return "ran out of time"

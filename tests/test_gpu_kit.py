@@ -30,7 +30,10 @@ def test_it_runs_to_its_report_without_a_network(tmp_path):
         unavailable("uv finds no Python 3.12")
     if subprocess.run(["unshare", "--net", "true"]).returncode:
         unavailable("this user may not make a network namespace")
-    subprocess.run([*uv, "pip", "install", "--python", python, "-r", ROOT / "gpu_kit/container.txt"], check=True)
+    subprocess.run(
+        [*uv, "pip", "install", "--compile-bytecode", "--python", python, "-r", ROOT / "gpu_kit/container.txt"],
+        check=True,
+    )
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".venv", ".git", ".cache", ".*_cache", "outputs"))
     subprocess.run([sys.executable, "-m", "gpu_kit.gather"], cwd=checkout, check=True)
 

@@ -15,7 +15,7 @@ from rljob_api.spec import RLJobSpec
 
 GIB = 1 << 30
 _FIXES = {
-    "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch. "
+    "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch if it is set. "
     "A sequence of data.maxTokens and sampling.maxNewTokens always runs whole.",
     "generation": "Raise the servers' m.",
 }

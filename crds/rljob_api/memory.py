@@ -41,8 +41,12 @@ def keeps_whole(replica: Replica, sizes: Dimensions, gpu_bytes: int | None) -> b
     return _Model(replica, sizes, gpu_bytes).keeps_whole
 
 
-def generator_stays(generator_bytes: float, gpu_bytes: int | None) -> bool:
-    return gpu_bytes is not None and generator_bytes <= _RESIDENT_SHARE * gpu_bytes
+def resident_bytes(spec: RLJobSpec, plan: Plan, actor: Dimensions | None, gpu_bytes: int | None) -> int:
+    """The most that a generator on the trainer's devices may keep there between its turns."""
+    if not (plan.generation and plan.generation.backend == "hf" and actor and gpu_bytes):
+        return 0
+    room, needed = _RESIDENT_SHARE * gpu_bytes, _generator(spec, plan, actor, gpu_bytes)
+    return int(min(room, 2 * needed)) if needed <= room else 0  # twice, since prompts may be longer than was assumed
 
 
 def cache_tokens(
@@ -86,11 +90,9 @@ def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_b
         staying += 0 if replica.offloaded else model.weights() + model.optimizer()
         in_turn.append((model.weights() if replica.offloaded else 0) + model.pass_over(tokens))
     if plan.generation and not plan.generation.decoupled:
-        generator = _generator(spec, plan, sizes["actor"], gpu_bytes)
-        if plan.generation.backend == "hf" and generator_stays(generator, gpu_bytes):
-            staying += generator
-        else:
-            in_turn.append(generator)
+        resident = resident_bytes(spec, plan, sizes["actor"], gpu_bytes)
+        staying += resident
+        in_turn.append(_generator(spec, plan, sizes["actor"], gpu_bytes) - resident)
     return staying + max(in_turn)
 
 

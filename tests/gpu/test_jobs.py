@@ -12,6 +12,14 @@ from tests.support.tiny import tiny_model
 
 pytestmark = pytest.mark.gpu
 
+HOLD = """
+import os, time
+
+def hold(step):
+    while step == 5 and os.path.exists("hold"):
+        time.sleep(0.05)
+"""
+
 
 @pytest.fixture(scope="module")
 def actor(tmp_path_factory):
@@ -44,11 +52,16 @@ def test_adapters_learn_beside_their_base_as_the_reference(tmp_path, actor):
 
 
 def test_a_killed_job_resumes_to_the_unbroken_ones_weights(tmp_path, actor):
-    spec = gpu_spec(tmp_path, actor, "sft", steps=20, rate=1e-3, checkpoint={"everySteps": 3}, backoffLimit=1)
+    spec = gpu_spec(
+        tmp_path, actor, "sft", code=HOLD, steps=20, rate=1e-3, checkpoint={"everySteps": 3}, backoffLimit=1
+    )
+    spec |= {"hooks": {"beforeStep": "toy:hold"}}
     unbroken = run_job(spec, tmp_path, "unbroken")
+    (tmp_path / "hold").touch()
     with start_job(spec, tmp_path, "broken") as job:
         job.until(lambda: any(job.home.glob("checkpoints/*/checkpoint.json")), "a checkpoint")
         job.worker().process.send_signal(signal.SIGKILL)
+        (tmp_path / "hold").unlink()
         broken = job.finish()
 
     assert broken.status.attempt == 1 and "resumed from" in broken.log

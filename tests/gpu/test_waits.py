@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rljob_worker.checkpoints.tensors import snapshot
+from rljob_worker.checkpoints.snapshot import snapshot
 from rljob_worker.generation.base import Request, Sampling
 from rljob_worker.modeling.loading import named_weights
 from tests.algorithms.steps import rollouts_of, step_spec, train_step
@@ -33,6 +33,7 @@ def actor(tmp_path_factory):
 )
 def test_a_micro_batch_never_waits(algorithm, actor, ranks, counting):
     spec = step_spec(actor, algorithm)
+    train_step(ranks, spec, rollouts_of(actor, **PAIRS)[1])  # in which each compiled variant is checked
     with counting() as costs:
         step = train_step(ranks, spec, rollouts_of(actor, **PAIRS)[1])
     assert step.metrics["updates"] > 0

@@ -1,5 +1,6 @@
 """A fast twin is used only while it is right, and the compiled ones are compiled once for all lengths."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import pytest
@@ -63,6 +64,21 @@ def test_a_lack_of_memory_is_not_the_twins_fault(warnings):
     with pytest.raises(torch.OutOfMemoryError):
         doubling(twin)(torch.ones(10))
     assert warnings == []
+
+
+def test_a_variant_that_is_compiled_after_the_start_is_checked_too(warnings, monkeypatch):
+    monkeypatch.setattr(fusing, "_compiled", lambda plain: lambda rows: plain(rows) + (rows.dim() > 1))
+    leaf = doubling(fusing.fused(lambda numbers: numbers * 2))
+    assert (leaf(torch.ones(1)).tolist(), warnings) == ([2], [])
+    assert (leaf(torch.ones(1, 2)).tolist(), len(warnings)) == ([[2, 2]], 1)
+
+
+def test_the_backward_passs_thread_may_compile_many_variants(monkeypatch):
+    monkeypatch.setattr(fusing, "_compiled", cache(lambda f: torch.compile(f, backend="eager", **fusing.OPTIONS)))
+    double = fusing.fused(lambda rows: rows * 2)
+    double(torch.ones(2, 2))
+    with ThreadPoolExecutor(1) as thread:
+        assert [each.sum() for each in thread.map(double, (torch.ones(2, n) for n in range(12)))] == [*range(0, 48, 4)]
 
 
 @pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])

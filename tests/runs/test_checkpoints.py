@@ -13,7 +13,7 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
 from rljob_api.validation import parse_job
 from rljob_worker.checkpoints import manager
-from rljob_worker.checkpoints.tensors import snapshot
+from rljob_worker.checkpoints.snapshot import snapshot
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.ranks import Ranks
 from rljob_worker.reporting import Reporter

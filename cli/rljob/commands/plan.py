@@ -16,7 +16,7 @@ def plan(
     model_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The config.json of models that are not on this machine.")
     ] = None,
-    device_memory: Annotated[float, typer.Option(metavar="GIB", min=0, help="The memory of one device.")] = 80,
+    device_memory: Annotated[float, typer.Option(metavar="GIB", min=0.1, help="The memory of one device.")] = 80,
 ) -> None:
     """Check a manifest and show what it would take. Needs no cluster, network or torch."""
     from rljob.model_checks import check_models

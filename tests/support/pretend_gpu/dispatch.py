@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from tests.support.pretend_gpu.kernels import ONLY_ON_CUDA
 
 on_device, on_host = torch.ops.pretend_gpu.on_device.default, torch.ops.pretend_gpu.on_host.default
+REGISTERED = []  # the addresses that cudaHostRegister has pinned
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _READS_VALUES = ("_local_scalar_dense", "nonzero", "bincount", "_unique2", "masked_select", "equal", "is_nonzero")
 
@@ -112,4 +113,4 @@ def _mapped(change, tree):
 
 
 def _is_pinned(tensor):
-    return getattr(tensor, "pretends_pinned", False)
+    return getattr(tensor, "pretends_pinned", False) or any(tensor.data_ptr() in each for each in REGISTERED)

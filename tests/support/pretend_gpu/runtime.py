@@ -1,13 +1,13 @@
 """The parts of `torch.cuda` that the worker calls."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
 from rljob_worker.modeling.cuda import fusing
-from tests.support.pretend_gpu.dispatch import Dispatch, on_host, replay
+from tests.support.pretend_gpu.dispatch import REGISTERED, Dispatch, on_host, replay
 
 DISPATCH = Dispatch()
 
@@ -56,6 +56,11 @@ def _pinned(tensor):
     return copy
 
 
+def _register(address, size, flags):
+    REGISTERED.append(range(address, address + size))
+    return 0
+
+
 def _attention(query, key, value, attn_mask=None, **options):
     """A torch that was built with CUDA would ask the driver which kernel to take."""
     if not query.is_cuda:
@@ -76,6 +81,10 @@ def install():
         "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
         "max_memory_allocated": lambda device=None: 1,
         "Stream": Stream,
+        "current_stream": Stream,
+        "stream": nullcontext,
+        "cudart": lambda: SimpleNamespace(cudaHostRegister=_register),
+        "check_error": lambda code: None,
         "Event": Event,
         "CUDAGraph": Graph,
         "graph": _record,

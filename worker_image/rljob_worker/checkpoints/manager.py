@@ -15,7 +15,8 @@ from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec import RLJobSpec
 from rljob_worker.checkpoints.catalog import STATE, Checkpoint, list_checkpoints
 from rljob_worker.checkpoints.search import Search
-from rljob_worker.checkpoints.tensors import Files, Snapshot, load_tensors, save_tensors, snapshot
+from rljob_worker.checkpoints.snapshot import Snapshot, snapshot
+from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors
 from rljob_worker.engines.base import Engine
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.store import Store, usable

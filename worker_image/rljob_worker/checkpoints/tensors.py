@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from rljob_api.errors import UserError
+from rljob_worker.checkpoints.snapshot import Snapshot
 from rljob_worker.output.store import Store
 from rljob_worker.weights.manifest import Checksum, FileEntry
 
@@ -78,29 +75,6 @@ class Files(FileSystem):
     def exists(self, path: Any) -> bool:
         """Only asked before writing, and every checkpoint has a new folder."""
         return False
-
-
-class Snapshot(dict[str, Any]):
-    copied: torch.cuda.Event | None = None
-
-
-def snapshot(state: dict[str, Any]) -> Snapshot:
-    """A copy in host memory, which training does not go on to change.
-
-    From a GPU it is only queued, ahead of whatever trains next, and `save_tensors` waits for it.
-    """
-    taken = Snapshot(tree_map(_host_copy, state))
-    if any(tensor.is_cuda for tensor in tree_leaves(state)):
-        taken.copied = torch.cuda.Event()
-        taken.copied.record()
-    return taken
-
-
-def _host_copy(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor):
-        # `to` and `from_local` would move the shard back to its mesh's device.
-        return DTensor(_host_copy(tensor.to_local()), tensor._spec, requires_grad=False)
-    return tensor.to("cpu", non_blocking=True, copy=True)  # from a GPU, into pinned memory
 
 
 def save_tensors(state: Snapshot, files: Files, group: dist.ProcessGroup | None) -> None:

@@ -79,12 +79,13 @@ def check_leaves(device: torch.device, dtype: torch.dtype) -> None:
         leaf.check(device, dtype)
 
 
-def require_same(actual: Any, expected: Any, dtype: torch.dtype) -> None:
+def require_same(actual: Any, expected: Any, dtype: torch.dtype | None = None) -> None:
+    """To the precision of `dtype`, or else of each result's own."""
     for own, plain in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         if (own.shape, own.dtype) != (plain.shape, plain.dtype):
             raise ValueError(f"it gives {own.dtype} {list(own.shape)} for {plain.dtype} {list(plain.shape)}")
         error, size = float((own.float() - plain.float()).norm()), float(plain.float().norm())
-        if not error <= _TOLERANCES[dtype] * size:
+        if not error <= _TOLERANCES[dtype or plain.dtype] * size:
             raise ValueError(f"its result is off by {error:.3g} in {size:.3g}")
 
 

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from rljob_api.dimensions import Dimensions
-from rljob_api.memory import generator_stays
+from rljob_api.memory import resident_bytes
+from rljob_api.plan import make_plan
 from rljob_worker.devices import gpu_bytes
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Generator
@@ -50,7 +51,10 @@ class LocalBuiltin:
     def __init__(self, config: RolloutsConfig) -> None:
         size = config.generation.devices_each
         tensor_group = dist.new_subgroups(size, timeout=TIMEOUT)[0] if size > 1 else None
-        self._weights, self._gpu_bytes = config.weights, gpu_bytes(config.ranks.device)
+        self._weights = config.weights
+        self._may_keep = resident_bytes(
+            config.spec, make_plan(config.spec), _sizes(config), gpu_bytes(config.ranks.device)
+        )
         self._decoder = create_decoder(config.spec, config.folder, config.ranks.device, tensor_group)
         on_step = partial(config.reporter.progress, "generating")
         self.generator: Generator | None = BuiltinGenerator(self._decoder, on_step=on_step)
@@ -62,7 +66,7 @@ class LocalBuiltin:
     async def awake(self) -> AsyncIterator[None]:
         self._decoder.load_weights(self._weights(self._decoder.wants_adapters_apart), self._step)
         yield
-        if not generator_stays(self._decoder.nbytes, self._gpu_bytes):
+        if self._decoder.nbytes > self._may_keep:
             self._decoder.unload()
 
     async def close(self) -> None:
@@ -115,9 +119,13 @@ class LocalServer:
             self._staging.keep_only([])
 
 
+def _sizes(config: RolloutsConfig) -> Dimensions | None:
+    return Dimensions.read(load_config(config.folder, config.spec.models.actor.trust_remote_code).to_dict())
+
+
 def _fastest_scratch(config: RolloutsConfig) -> str:
     """On a GPU machine, shared memory, if the weights take under half of what is free there."""
-    sizes = Dimensions.read(load_config(config.folder, config.spec.models.actor.trust_remote_code).to_dict())
+    sizes = _sizes(config)
     if config.ranks.device.type != "cuda" or not sizes or not _SHARED_MEMORY.is_dir():
         return config.assignment.scratch
     needed = sizes.parameters * compute_dtype(config.spec.models.actor.dtype, config.ranks.device).itemsize

@@ -44,7 +44,7 @@ class Runner(Protocol):
 class BatchedRunner:
     def __init__(self, model: GenerationModel, cache_tokens: int) -> None:
         self._model, self._pages, self._cache = model, Pages(cache_tokens), Cache()
-        self._step = Replayed(model.device, model.dtype)
+        self._step = Replayed(model.device)
         self.seat, self.release = self._pages.seat, self._pages.release
 
     @property

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -38,8 +39,10 @@ def draw(logits: Tensor, sampling: Sampling, seeds_and_positions: list[tuple[int
 
 def _uniforms(keys: list[tuple[int, int]], tries: int) -> Tensor:
     """[tries, rows, 1], in (0, 1], so that a token without probability is never the first to reach one."""
-    seeds = [[derive_seed(*key, *again) for key in keys] for again in [(), *((n,) for n in range(1, tries))]]
-    return (torch.tensor(seeds, dtype=torch.float64)[..., None] + 1) / 2**63
+    seeds = [np.array([derive_seed(*key) for key in keys], dtype=np.uint64)]
+    while len(seeds) < tries:  # Knuth's 64-bit generator, whose upper bits are the good ones
+        seeds.append((seeds[-1] * np.uint64(6364136223846793005) + np.uint64(1442695040888963407)) % np.uint64(2**63))
+    return (torch.from_numpy(np.stack(seeds).astype(np.float64))[..., None] + 1) / 2**63
 
 
 def _choose(weights: Tensor, uniform: Tensor) -> Tensor:

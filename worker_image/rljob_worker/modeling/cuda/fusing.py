@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from rljob_worker.modeling.leaves import Function
+from rljob_worker.modeling.leaves import Function, require_same
 
 # A function is compiled for each width, type and layout that it meets, in each of a job's models.
 _MOST_VARIANTS = 64
@@ -14,17 +15,29 @@ OPTIONS: dict[str, Any] = {"fullgraph": True, "dynamic": False}  # only what `fu
 
 
 def fused(function: Function, varying: int = 1) -> Function:
-    """The first `varying` dimensions of each tensor may change from call to call, but for a vector's only one."""
+    """The first `varying` dimensions of each tensor may change from call to call, but for a vector's only one.
+
+    Other widths and numbers make other kernels, so each such variant's first result is compared with the plain one.
+    """
+    checked: set[tuple[Any, ...]] = set()
 
     def call(*arguments: Any) -> Any:
-        return _compiled(function)(*(_loosened(each, varying) for each in arguments))
+        if torch._dynamo.config.recompile_limit < _MOST_VARIANTS:  # each thread has its own, the backward pass's too
+            torch._dynamo.config.recompile_limit = _MOST_VARIANTS
+        results = _compiled(function)(*(_loosened(each, varying) for each in arguments))
+        variant = tuple((each.dtype, each.shape[varying:]) if isinstance(each, Tensor) else each for each in arguments)
+        if variant not in checked:
+            expected = function(*arguments)
+            if all(tensor.isfinite().all() for tensor in tree_leaves(expected)):
+                require_same(results, expected)
+            checked.add(variant)
+        return results
 
     return call
 
 
 @cache
 def _compiled(function: Function) -> Function:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
     return torch.compile(function, **OPTIONS)
 
 

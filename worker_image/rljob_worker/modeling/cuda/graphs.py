@@ -24,14 +24,14 @@ class Replayed:
     A graph holds the addresses of all the tensors that the function touches: call `forget` when any of them moves.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._recordings: dict[torch.Size, _Recording] = {}
 
     def rounded(self, size: int, least: int) -> int:
         """Each shape needs a graph of its own, so a dimension is padded to one of few sizes."""
-        if self._stream is None:
+        if self._device.type != "cuda":  # and not whether graphs work, on which a tensor group's ranks may differ
             return size
         return min(max(least, 1 << (size - 1).bit_length()), size + -size % _FINEST_STEP)
 
@@ -57,10 +57,12 @@ class Replayed:
 
     def _record(self, function: Callable[[Tensor], Tensor], given: Tensor, expected: Tensor) -> _Recording:
         graph = torch.cuda.CUDAGraph()
-        pool = next((recording.graph.pool() for recording in self._recordings.values()), None)
+        pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
         # Other threads, such as the one that writes a checkpoint, may use the device meanwhile.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
+        # A recording that fails does not put the stream back itself.
+        with torch.cuda.stream(torch.cuda.current_stream(self._device)), recording:
             result = function(given)
         graph.replay()
-        require_same(result, expected, self._dtype)
+        require_same(result, expected)
         return _Recording(graph, given, result)
