@@ -55,6 +55,8 @@ SPELLINGS = {
     "each tool as text": OPENAI | {"tools": [json.dumps(TOOL)]},
     "as pandas writes cells": {"messages": str(OPENAI["messages"]), "tools": str([TOOL])},
     "each message as text": {"messages": list(map(json.dumps, OPENAI["messages"])), "tools": [TOOL]},
+    "llama's parameters": with_call({"tool_calls": [{"name": "sow", "parameters": {"crop": "rye"}}]}),
+    "langchain's args": with_call({"tool_calls": [{"name": "sow", "args": {"crop": "rye"}, "type": "tool_call"}]}),
     "calls as text": with_call({"tool_calls": json.dumps([CALL])}),
     "a result as an object": with_call({"tool_calls": [CALL]}, {"role": "tool", "content": {"rows": 3}}),
     "openai's functions": {
@@ -177,6 +179,7 @@ THOUGHT = assistant("<think>Weigh it</think>A")
         (PAIR | {"tools": "[{broken"}, {}, "`tools` is no list of JSON schemas"),
         (PAIR | {"prompt": f"[{user('Q')}\n {user('Q')}]"}, {}, "starts as a conversation but is not valid JSON"),
         ({"messages": [user("Q"), {"from": "function_call", "value": "sow(rye)"}]}, {}, "so it stays plain text"),
+        (with_call({"tool_calls": [{"name": "sow", "input": {"rows": 3}}]}), {"template": CALLS}, "not read: `input`"),
         (SHAREGPT, {}, "cannot write calls, so they stay plain text"),
         ({"messages": [user("Q"), assistant("A") | {"tool_calls": [CALL]}]}, {}, "leaves out a tool call"),
         (with_call({"tool_calls": [CALL | {"arguments": "{rye"}]}), {"template": CALLS}, "are not a JSON object"),

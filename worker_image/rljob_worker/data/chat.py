@@ -10,7 +10,7 @@ from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import further_keys, lost_in_template
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.template import Template
-from rljob_worker.data.tools import function_of
+from rljob_worker.data.tools import function_of, unread_keys
 from rljob_worker.data.values import as_flag, common_length
 from rljob_worker.records import Conversation, Row
 
@@ -111,6 +111,8 @@ class Chat:
                 self._notes.add(problem)
             if keys := [key for key in further_keys(message) if not self._template.reads(key)]:
                 self._notes.add("the chat template does not read these keys of a message: {names}.", *keys)
+            if keys := [key for call in message.get("tool_calls", ()) for key in unread_keys(call)]:
+                self._notes.add("these keys of a call are not read: {names}. Its arguments go in `arguments`.", *keys)
             if any(as_flag(message[key]) is None for key in message.keys() & LOSS_FLAGS):
                 self._notes.add("a turn's weight is neither 0 nor 1, and counts as 1.")
         names = (str(function_of(tool).get("name", "")) for tool in arguments.get("tools") or ())

@@ -10,6 +10,8 @@ AS_TEXT = "as_text"
 
 # A tool or a call: a function, bare or in OpenAI's wrapper.
 Item = dict[str, Any]
+_ARGUMENTS = ("arguments", "parameters", "args")  # as OpenAI, Llama 3.1 and LangChain spell them
+_CALL_KEYS = {"name", "arguments", "function", "id", "call_id", "type", "index", "content_type"}
 
 
 def call_turn(value: Any) -> dict[str, Any]:
@@ -42,7 +44,13 @@ def calls_of(message: dict[str, Any], padded: bool) -> list[Item] | None:
         return None
     if padded and AS_TEXT not in message and not _is_text(cell):
         calls = without_nulls(calls)
-    return [_with(call, arguments=_as_object(function_of(call).get("arguments"))) for call in calls]
+    return list(map(_with_arguments, calls))
+
+
+def unread_keys(call: Item) -> set[str]:
+    """Those that hold something, of a call from `calls_of`."""
+    fields = [*call.items(), *function_of(call).items()]
+    return {key for key, value in fields if key not in _CALL_KEYS and value not in (None, "", [], {})}
 
 
 def function_of(item: Item) -> dict[str, Any]:
@@ -61,6 +69,14 @@ def wrapped(item: Item) -> Item:
 def with_text_arguments(call: Item) -> Item:
     arguments = function_of(call)["arguments"]
     return _with(call, arguments=arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False))
+
+
+def _with_arguments(call: Item) -> Item:
+    function = function_of(call)
+    spelled = next((key for key in _ARGUMENTS if structured(function.get(key))), "arguments")
+    renamed = {key: value for key, value in function.items() if key != spelled or key == "arguments"}
+    renamed["arguments"] = _as_object(function.get(spelled))
+    return renamed if function is call else call | {"function": renamed}
 
 
 def _as_object(arguments: Any) -> Any:
