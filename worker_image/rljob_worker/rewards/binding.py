@@ -106,6 +106,9 @@ class Binding:
         } | offered
         places = self._places([name for name in self.parameters.unfilled if name not in offered])
         offered |= {name: offered.pop(usual) for name, usual in places.items()}
+        optional = self._optional_places(offered, places)
+        offered |= {name: offered[usual] for name, usual in optional.items()}
+        places |= optional
         for name in self.parameters.unfilled:
             if name not in offered:
                 raise Misuse(self._explain(name, places, offered))
@@ -134,6 +137,24 @@ class Binding:
             self.warn(f"gets {given}, by position. If that is right, set `signature`; if not, use those names.")
         return places | by_position
 
+    def _optional_places(self, offered: dict[str, Any], places: dict[str, str]) -> dict[str, str]:
+        """Parameters with a default get what no other takes. A default such as `target=100` marks a setting."""
+        convention, named = self.convention, self.parameters.named
+        free = [name for name in named if name not in offered and name not in self.parameters.unfilled]
+        taken, found = {*named, *places.values()}, {}
+        for meanings in (convention.synonyms, dict.fromkeys(convention.doubtful, convention.order[2])):
+            for usual in convention.order:
+                names = [name for name in free if meanings.get(name) == usual and usual not in taken]
+                empty = [name for name in names if named[name].default in (None, "", [], (), {})]
+                if len(empty) == 1:
+                    found[empty[0]] = usual
+                    taken.add(usual)
+                elif names:
+                    self.warn(f"keeps the default of `{'`, `'.join(names)}`. To get {usual}, name a parameter so.")
+            if convention.completions not in taken:
+                break
+        return found
+
     def _fits_order(self, places: dict[str, str]) -> bool:
         """f(a, b) may be verl's (data_source, solution_str), but is more likely (solution_str, ground_truth)."""
         order = self.convention.order
@@ -155,7 +176,10 @@ class Binding:
         return problem if has_them else f"{problem} If it takes the completions, name it `completions`."
 
     def _check_what_it_gets(self, names: set[str]) -> None:
-        if not self.parameters.takes_any and not names & {self.convention.completions, "completion_ids"}:
-            self.warn(
-                f"never sees the completions. Name the parameter that takes them `{self.convention.completions}`."
-            )
+        if names & {self.convention.completions, "completion_ids"}:
+            return
+        fix = f"Name the parameter that takes them `{self.convention.completions}`."
+        if not self.parameters.takes_any:
+            self.warn(f"never sees the completions. {fix}")
+        elif names and self.convention is not TRL:  # one with no names at all is a decorator's wrapper
+            self.warn(f"never sees the completions, unless it reads them from its **kwargs. {fix}")
