@@ -264,3 +264,21 @@ def test_a_checkpoint_of_the_first_release_still_knows_its_tool_data():
         loaded(write_lines("a.jsonl", rows))[1].fingerprint
         == "c66e4332a61ac2f683e03aded50caa41f0a9644030832acbe4f933194e69e694"
     )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "before_chosen", "before_rejected", "warning"),
+    [
+        ([system("Brief"), user("Q")], [user("Q")], [user("Q")], "what only the prompt has"),
+        ([user("Q")], [user("Q")], [], "do not share the turns"),
+        ("Q", [system("S1"), user("Q")], [system("S2"), user("Q")], "do not share the turns"),
+        ("Q", [user("Q")], [user("Q ")], "do not share the turns"),
+        ("Q", [system("S"), user("Q")], [system("S"), user("Q")], None),
+    ],
+)
+def test_transcripts_that_disagree_with_their_prompt_are_warned_of(
+    prompt, before_chosen, before_rejected, warning, caplog
+):
+    sides = {"chosen": [*before_chosen, assistant("A")], "rejected": [*before_rejected, assistant("B")]}
+    tokenized({"prompt": prompt} | sides, "dpo")
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])

@@ -77,7 +77,9 @@ class Rows:
 
     def _read(self, source: Source, spec: RLJobSpec, progress: Progress) -> None:
         algorithm = spec.algorithm
-        shapes = Shapes(spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel")
+        shapes = Shapes(
+            spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel", self.notes.add
+        )
         before = self.counts["rows"]
         self.notes.at("")
         if source.ignores_split:
@@ -88,8 +90,8 @@ class Rows:
             if index % 1000 == 0:
                 progress(f"reading {where}")
             try:
-                row = shapes.understand(record, self.counts["rows"], source.name, where)
                 self.notes.at(where)
+                row = shapes.understand(record, self.counts["rows"], source.name, where)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):
                     self._add(row)
             except BadRow as problem:

@@ -1,6 +1,7 @@
 """Recognises the shapes that datasets come in, and makes a Row of a record."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,12 +86,15 @@ class Shapes:
     kind: RowKind
     mapping: dict[str, str]
     needs_prompt: bool = True  # a reward model can rank texts that share nothing
+    note: Callable[[str], None] = lambda doubt: None
 
     def understand(self, record: dict[str, Any], number: int, source: str, where: str) -> Row:
         cells = _Cells(record, self.mapping)
         parts = _Parts(_prompt(cells), cells.get("completion"), cells.get("chosen"), cells.get("rejected"))
         self._split_conversation(parts, cells)
-        _split_pair(parts, has_prompt=parts.prompt is not None or self.data.prompt_template is not None)
+        given = parts.prompt
+        _split_pair(parts, has_prompt=given is not None or self.data.prompt_template is not None)
+        self._check_pair(parts, given)
         if self.data.prompt_template:
             parts.prompt = self._templated(parts.prompt, cells)
         self._fill_in(parts, cells)
@@ -120,6 +124,21 @@ class Shapes:
         parts.prompt = messages[:end]
         if parts.completion is None and parts.chosen is None:
             parts.completion = messages[end:] or None
+
+    def _check_pair(self, parts: _Parts, given: Text | None) -> None:
+        """`given` is the row's own prompt, which what two transcripts share may have replaced."""
+        kept = conversations.as_plain_text(parts.prompt or "")
+        if given is not parts.prompt and any(t["content"].strip() not in kept for t in as_turns(given or "", "user")):
+            self.note(
+                "`chosen` and `rejected` are whole transcripts, so what only the prompt has, such as a system turn, "
+                "is left out. Put it into both, or keep only the replies in them."
+            )
+        openings = {side[0]["role"] for side in (parts.chosen, parts.rejected) if isinstance(side, list)}
+        if self.kind == "pair" and openings - {"assistant"} and (self.needs_prompt or given is not None):
+            self.note(
+                "`chosen` and `rejected` do not share the turns before their replies. Those follow the prompt, so they "
+                "may repeat it, and the replies may have different contexts. Keep only the replies in them."
+            )
 
     def _templated(self, prompt: Text | None, cells: _Cells) -> Text:
         """In a conversation, the template rewrites the last user's turn."""
