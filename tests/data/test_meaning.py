@@ -282,3 +282,22 @@ def test_transcripts_that_disagree_with_their_prompt_are_warned_of(
     sides = {"chosen": [*before_chosen, assistant("A")], "rejected": [*before_rejected, assistant("B")]}
     tokenized({"prompt": prompt} | sides, "dpo")
     assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+def test_calls_in_consecutive_turns_are_parallel_calls(caplog):
+    turns = [{"role": "tool_call", "content": json.dumps(CALL)}] * 2
+    apart = {"messages": [user("Q"), *turns, RESULT, assistant("Sown")], "tools": [TOOL]}
+    assert tokenized(apart, template=CALLS) == tokenized(with_call({"tool_calls": [CALL] * 2}), template=CALLS)
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("key", ["text", "thinking"])
+def test_a_thinking_part_is_reasoning_and_keeps_the_fingerprint_of_its_text(key, caplog):
+    row = {"messages": [user("Q"), assistant([{"type": "thinking", key: "Hm"}, {"type": "text", "text": "A"}])]}
+    template = CALLS.replace(
+        "{{ m.content }}", "{{ '(' ~ m.reasoning_content ~ ')' if m.reasoning_content }}{{ m.content }}"
+    )
+    assert trained(*tokenized(row, template=template)) == ["(Hm)A</s>"]
+    assert caplog.messages == []
+    rows = (row, {"messages": [user("Q"), assistant("HmA")]})
+    assert len({loaded(write_lines("a.jsonl", [each]))[1].fingerprint for each in rows}) == 1

@@ -50,7 +50,8 @@ class Chat:
         A turn is found by rendering the conversation with a stand-in for it. That needs no generation markers, and
         holds for templates that write a turn differently once others follow it.
         """
-        messages, arguments = self._template.messages([*prompt, *reply], row), self._template.arguments(row)
+        prompt, reply = self._template.messages(prompt, row), self._template.messages(reply, row)
+        messages, arguments = [*prompt, *reply], self._template.arguments(row)
 
         def render(messages: Conversation, open_turn: bool) -> str:
             return self._template.render(messages, arguments, add_generation_prompt=open_turn)

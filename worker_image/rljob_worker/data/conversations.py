@@ -22,6 +22,8 @@ LOSS_FLAGS = {
     **dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "step_loss_mask"), False),
     "masked": True,
 }
+# In a turn whose reasoning came as a part of its content: all the parts as one text, which fingerprints count.
+ALL_PARTS = "all_parts"
 _SPELLED_OUT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
 _ASSISTANT_TURN = "\n\nAssistant:"
 # A transcript in the style of Anthropic's HH data.
@@ -66,6 +68,19 @@ def as_plain_text(text: Text) -> str:
     return "\n\n".join(filter(None, (message.get(AS_TEXT, message["content"]) for message in text)))
 
 
+def with_parallel_calls(messages: Conversation) -> Conversation:
+    """Turns in a row that each hold a call, as ms-swift writes parallel calls, become one turn."""
+    joined: Conversation = []
+    for message in messages:
+        turns = [*joined[-1:], message]
+        are_calls = len(turns) == 2 and all(AS_TEXT in turn and "tool_calls" in turn for turn in turns)
+        if are_calls and not message["content"] and has_loss(turns[0]) == has_loss(message):
+            joined[-1] = message | turns[0] | {"tool_calls": [*turns[0]["tool_calls"], *message["tool_calls"]]}
+        else:
+            joined.append(message)
+    return joined
+
+
 def assistant_turns(messages: Conversation) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
@@ -105,7 +120,24 @@ def _message(value: Any, name: str) -> dict[str, Any]:
         return {"role": "assistant", **call_turn(content), **fields}
     if _ROLES[spelled] in ("tool", "function", "ipython") and _is_data(content):
         content = json.dumps(content, ensure_ascii=False)
+    if _ROLES[spelled] == "assistant" and isinstance(content, list) and any(map(_is_reasoning, content)):
+        return {"role": "assistant", **_with_reasoning(content, name), **fields}
     return {"role": _ROLES[spelled], "content": _content(content, name), **fields}
+
+
+def _is_reasoning(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+
+
+def _with_reasoning(parts: list[Any], name: str) -> dict[str, str]:
+    texts = [
+        _content(part.get("text") or part.get(part["type"]) if _is_reasoning(part) else [part], name) for part in parts
+    ]
+    return {
+        "content": "".join(text for text, part in zip(texts, parts, strict=True) if not _is_reasoning(part)),
+        "reasoning_content": "".join(text for text, part in zip(texts, parts, strict=True) if _is_reasoning(part)),
+        ALL_PARTS: "".join(texts),
+    }
 
 
 def _is_data(result: Any) -> bool:

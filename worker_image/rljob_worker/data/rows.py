@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
-from rljob_worker.data.conversations import is_broken_conversation
+from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
@@ -149,15 +149,17 @@ def check_answers(rows: Rows, spec: RLJobSpec) -> None:
 
 
 def _as_written(part: Any) -> Any:
-    """A call counts as its text, so that the fingerprints in checkpoints do not depend on how calls are read."""
-    if not isinstance(part, list):
-        return part
-    return [
-        {key: value for key, value in turn.items() if key not in ("tool_calls", AS_TEXT)} | {"content": turn[AS_TEXT]}
-        if isinstance(turn, dict) and AS_TEXT in turn
-        else turn
-        for turn in part
-    ]
+    """Calls and parts count as their text, so that fingerprints in checkpoints do not depend on how they are read."""
+    return list(map(_turn_as_written, part)) if isinstance(part, list) else part
+
+
+def _turn_as_written(turn: Any) -> Any:
+    for written, read in ((AS_TEXT, "tool_calls"), (ALL_PARTS, "reasoning_content")):
+        if isinstance(turn, dict) and written in turn:
+            return {key: value for key, value in turn.items() if key not in (written, read)} | {
+                "content": turn[written]
+            }
+    return turn
 
 
 def _encoded(value: Any) -> bytes:

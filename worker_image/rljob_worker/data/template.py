@@ -11,6 +11,7 @@ import jinja2
 
 from rljob_api.errors import suggest
 from rljob_api.spec.data import DataSpec
+from rljob_worker.data.conversations import ALL_PARTS, with_parallel_calls
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.tools import AS_TEXT, Item, calls_of, function_of, tools_of, with_text_arguments, wrapped
 from rljob_worker.data.values import by_lower_case, structured
@@ -66,6 +67,8 @@ class Template:
         return self._arguments | own | ({"tools": self._wrapped(tools)} if tools else {})
 
     def messages(self, messages: Conversation, row: Row) -> Conversation:
+        if any(AS_TEXT in message for message in messages) and self.call_style:
+            messages = with_parallel_calls(messages)
         return [self._message(message, row) for message in messages]
 
     def render(self, messages: Conversation, arguments: dict[str, Any], **mode: bool) -> str:
@@ -77,7 +80,8 @@ class Template:
             raise BadRow(f"the chat template refuses it: {error}") from None
 
     def _message(self, message: dict[str, Any], row: Row) -> dict[str, Any]:
-        given = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call", AS_TEXT)}
+        withheld = ("tool_calls", "function_call", AS_TEXT, ALL_PARTS)
+        given = {key: value for key, value in message.items() if key not in withheld}
         if given["role"] == "function" and self.call_style:  # OpenAI's earlier name
             given["role"] = "tool"
         calls = calls_of(message, row.padded)
