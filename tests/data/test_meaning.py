@@ -301,3 +301,9 @@ def test_a_thinking_part_is_reasoning_and_keeps_the_fingerprint_of_its_text(key,
     assert caplog.messages == []
     rows = (row, {"messages": [user("Q"), assistant("HmA")]})
     assert len({loaded(write_lines("a.jsonl", [each]))[1].fingerprint for each in rows}) == 1
+
+
+def test_when_all_rows_are_bad_the_error_gives_the_first_cause_each_time():
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"all are bad. The first is \S+, line 1: the chat template cannot write"):
+            tokenized(OPENAI, badRows="drop")

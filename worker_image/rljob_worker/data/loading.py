@@ -109,6 +109,8 @@ class _Tokenizing:
             counts = dict.fromkeys(("rows", "bad", "dropped", "truncated"), 0)
             encoder = Encoder(self._tokenizer)
             write_dataset(folder, self._examples(rows, encoder, counts), counts, encoder.notes)
+            if not counts["rows"] and not counts["dropped"]:  # before it is cached, since the cache keeps no causes
+                raise DataError(f"{field}: no row is left: all are bad. The first is {rows.first_bad}")
 
         key = _digest(rows.checksum, rows.counts, self._settings, self._versions)
         folder = cached_folder(key, fill, self._progress)

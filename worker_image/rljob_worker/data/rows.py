@@ -38,6 +38,7 @@ class Rows:
     def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: Progress = no_progress) -> None:
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
+        self.first_bad: str | None = None
         self.notes, self._kind = Notes(), spec.algorithm.row_kind
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
             self.notes.add("spec.data.systemPrompt: looks like a file's name, but is the prompt itself. Write it out.")
@@ -72,6 +73,7 @@ class Rows:
         if not self._drop_bad_rows:
             raise DataError(f"{where}: {problem}") from None
         self.counts["bad"] += 1
+        self.first_bad = self.first_bad or f"{where}: {problem}"
         if self.counts["bad"] <= _MAX_WARNINGS:
             log.warning("Dropped %s: %s", where, problem)
 
