@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rljob_worker.data.conversations import LOSS_FLAGS, is_request
+from rljob_worker.data.conversations import LOSS_FLAGS, as_plain_text, is_request
 from rljob_worker.data.tools import function_of
-from rljob_worker.data.values import by_lower_case, structured
+from rljob_worker.data.values import as_flag, by_lower_case, structured
 from rljob_worker.records import Row
 
 _OTHER_TEMPLATE = "Set data.chatTemplate to one that keeps it."
@@ -29,10 +29,12 @@ def unused_columns(row: Row, replies: list[Any]) -> Iterator[str]:
     """With no replies the algorithm samples, and columns are there for the rewards."""
     seen = ["".join(_texts([row.prompt, reply])) for reply in replies or [None]]
     for name, cell in by_lower_case(row.columns).items():
-        if replies and name in _LOSS_COLUMNS and cell not in (None, "", 1, "1"):
+        if replies and name in _LOSS_COLUMNS and cell not in (None, "") and not as_flag(cell):
             yield name
         elif name in _INPUTS or (replies and name not in _FOR_THE_TEMPLATE):
             if isinstance(cell, str) and any(cell.strip() in text for text in seen):
+                continue
+            if isinstance(cell, str) and name not in _INPUTS and _repeats_the_row(cell, row, replies):
                 continue
             value = structured(cell)
             value = value["messages"] if is_request(value) else value
@@ -64,6 +66,13 @@ def further_keys(message: dict[str, Any]) -> set[str]:
     """A tool's name in its result repeats the call's."""
     known = {*_BOOKKEEPING, *_REASONING, *(("name",) if message["role"] == "tool" else ())}
     return {key for key, value in message.items() if key not in known and value not in ("", [], {})}
+
+
+def _repeats_the_row(cell: str, row: Row, replies: list[Any]) -> bool:
+    """Whether it has the prompt and ends with the reply, as Alpaca's `text` does."""
+    lines = filter(str.strip, as_plain_text(row.prompt).splitlines())
+    endings = tuple(filter(None, (_TAGS.sub("", as_plain_text(reply)).strip() for reply in replies)))
+    return _TAGS.sub("", cell).rstrip().endswith(endings) and any(line in cell for line in lines)
 
 
 def _is_in(content: str, text: str) -> bool:

@@ -121,7 +121,7 @@ class Rows:
         if any(map(is_broken_conversation, (row.prompt, *replies))):
             self.notes.add("a cell starts as a conversation but is not valid JSON, so it is taken as plain text.")
         if names := list(unused_columns(row, replies)):
-            fix = "Text that the model should see goes into data.promptTemplate, as {column}."
+            fix = "Text that the model should see goes into data.promptTemplate, as {column}; never the answer."
             self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
 
     def _add(self, row: Row) -> None:
