@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rljob.model_files import find_config_file, read_config, read_vocabulary
 from rljob_api.manifest import Manifest
-from rljob_api.model_fit import check_generation, check_replica
+from rljob_api.model_fit import check_generation, check_replica, check_stop_tokens
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJobSpec
 
@@ -24,6 +24,7 @@ def check_models(manifest: Manifest, spec: RLJobSpec, plan: Plan, stand_in: Path
         warnings += check_replica(spec, replica, config)
         if replica is actor and plan.generation:
             check_generation(spec, plan.generation, actor, config)
+            warnings += check_stop_tokens(spec, config)
         beside_tokenizer = file if is_reward else actors_file
         if beside_tokenizer and (vocabulary := read_vocabulary(beside_tokenizer.parent)):
             warnings += vocabulary.check(replica.field, config)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,21 @@ def check_generation(spec: RLJobSpec, generation: Generation, actor: Replica, co
                 "Give it m1 and a larger d, or use vllm or sglang."
             )
     check_divisible(f"{actor.field}, as it generates", layout, config, served=generation.backend != "hf")
+
+
+def unreachable_tokens(tokens: Iterable[int], config: Config) -> set[int]:
+    """Those that the model has no logit for."""
+    size = sizes_named(config, ("vocab_size",)).get("vocab_size")
+    return {token for token in tokens if size and token >= size}
+
+
+def check_stop_tokens(spec: RLJobSpec, config: Config) -> list[str]:
+    """Returns warnings."""
+    return [
+        f"spec.sampling.stopTokenIds: {token} is beyond the model's vocabulary, so it ends no completion and is "
+        "left out of the result. Use an id of this model's tokenizer."
+        for token in sorted(unreachable_tokens(spec.sampling.stop_token_ids, config))
+    ]
 
 
 def _abilities(replica: Replica, config: Config) -> set[str] | None:

@@ -144,6 +144,15 @@ def test_it_stops_at_the_end_of_turn_that_it_was_taught(folder, has_settings):
     assert tokenizer.decode(reply) == "<|spare1|>a<|spare0|>"
 
 
+def test_what_closes_only_earlier_turns_is_no_end_token(folder):
+    tiny_model(folder / "input")
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant") * 2]
+    write_rows(folder / "rows.jsonl", [{"messages": turns}])
+    template = CHAT_TEMPLATE.replace("{{ eos_token }}", "{{ '<|spare0|>' if loop.last else '<|spare1|>' }}")
+    result = train(folder, fields={"data": SFT["data"] | {"chatTemplate": template}})
+    assert settings(result)["eos_token_id"] == [EOS, SPARE]
+
+
 @slow
 def test_the_mark_at_which_rows_were_cut_off_is_no_end_token(folder):
     tiny_model(folder / "input", chat=False)
@@ -154,7 +163,9 @@ def test_the_mark_at_which_rows_were_cut_off_is_no_end_token(folder):
 
 def test_the_tokens_that_ended_its_samples_end_the_results(folder):
     tiny_model(folder / "input")
-    result = train(folder, GRPO, fields={"sampling": {"maxNewTokens": 3, "stopTokenIds": [SPARE], "stop": ["END"]}})
+    sampling = {"maxNewTokens": 3, "stopTokenIds": [SPARE, 99999], "stop": ["END"]}
+    result = train(folder, GRPO, fields={"sampling": sampling})
+    assert any(warning.startswith("spec.sampling.stopTokenIds: 99999") for warning in result.status.warnings)
     assert settings(result)["eos_token_id"] == [EOS, SPARE]
     assert any(warning.startswith("spec.sampling.stop:") for warning in result.status.warnings)
 

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from rljob_api.model_fit import check_stop_tokens, unreachable_tokens
 from rljob_api.spec import RLJobSpec
 from rljob_worker.engines.blueprint import empty_model
 from rljob_worker.engines.stored import StoredTensors
@@ -52,7 +53,10 @@ class Exporter:
 
         patterns = [GENERATION_CONFIG, _PROCESSOR_FILES, *([CODE_FILES] if getattr(config, "auto_map", None) else [])]
         self._files = {file.name: file.read_bytes() for pattern in patterns for file in folder.glob(pattern)}
-        self._add_end_tokens(end_tokens)
+        unreachable = unreachable_tokens(end_tokens, config.to_dict())
+        self._add_end_tokens(set(end_tokens) - unreachable)
+        for warning in check_stop_tokens(spec, config.to_dict()):
+            warn(warning)
         if spec.sampling.stop:
             # transformers' `stop_strings` would make every `generate` fail that is not given the tokenizer.
             warn("spec.sampling.stop: the result does not stop at these by itself. Pass them when you generate.")
