@@ -140,8 +140,9 @@ def _suggest_field(
     if name not in here and parents[:1] != ["metadata"]:
         elsewhere = _find_field(RLJobSpec, name, "spec")
         # Before our own fields, since TRL's `epsilon` and `beta` are not ours of those names.
-        theirs = our_field(f"critic.{wrong}" if "critic" in location else str(wrong), problem["input"], algorithm)
-        if theirs and (len(elsewhere) != 1 or name in ("epsilon", "beta")):
+        theirs = our_field(".".join(map(str, location[:-1])), str(wrong), problem["input"], algorithm)
+        limits_completions = name == "maxTokens" and not {"sampling", "generation", "evaluation"}.isdisjoint(parents)
+        if theirs and (len(elsewhere) != 1 or name in ("epsilon", "beta") or limits_completions):
             return theirs
         if len(elsewhere) == 1:
             return f"It belongs at {elsewhere[0]}."

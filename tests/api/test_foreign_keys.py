@@ -30,6 +30,16 @@ DPO = ("algorithm.name=dpo", "rewards=[]")
         (["algorithm.kl_ctrl.kl_coef=0.1"], "spec.algorithm.klCoefficient"),
         (["actor_rollout_ref.actor.kl_loss_coef=0.1"], "spec.algorithm.klCoefficient"),
         (["trainer.total_epochs=2"], "spec.epochs"),
+        (["sampling.max_tokens=100"], "spec.sampling.maxNewTokens"),
+        (["max_tokens=100"], "spec.data.maxTokens"),
+        (["sampling={n: 4}"], "spec.algorithm.samplesPerPrompt"),
+        (["temperature=0.7"], "spec.sampling.temperature"),
+        (["algorithm.temperature=0.7"], "spec.sampling.temperature"),
+        (["max_seq_length=9"], "spec.data.maxTokens"),
+        (["models.actor.lora.r=8"], "spec.models.actor.lora.rank"),
+        (["models.actor.optimizer.eps=0.1"], "spec.models.actor.optimizer.epsilon"),
+        (["models.actor.optimizer.betas=[0.9, 0.95]"], "spec.models.actor.optimizer.beta1 (and beta2)"),
+        (["reward_model.model.path=x"], "spec.rewards (one of type model)"),
     ],
 )
 def test_our_field_is_named_and_removing_theirs_is_never_advised(overrides, field):
@@ -48,3 +58,22 @@ def test_every_field_that_is_named_exists():
         for name in path.split("."):
             assert name in node["properties"], path
             node = node["properties"][name]
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "sft"])
+def test_no_field_is_advised_that_the_algorithm_refuses(algorithm):
+    with pytest.raises(ManifestError, match=f"{algorithm} has no setting like `loss_type`"):
+        parse_job(grpo_with(f"algorithm.name={algorithm}", "rewards=[]", "algorithm.loss_type=ipo"))
+
+
+def test_each_setting_of_a_pasted_section_is_named():
+    section = "{rollout: {n: 5, temperature: 0.7}, model: {path: x}, actor: {ppo_epochs: 1}}"
+    with pytest.raises(ManifestError) as refusal:
+        parse_job(grpo_with(f"actor_rollout_ref={section}"))
+    for theirs, ours in {
+        "rollout.n": "algorithm.samplesPerPrompt",
+        "rollout.temperature": "sampling.temperature",
+        "model.path": "models.actor.path",
+        "actor.ppo_epochs": "algorithm.updateEpochs",
+    }.items():
+        assert f"For `actor_rollout_ref.{theirs}`, write spec.{ours}." in str(refusal.value)
