@@ -206,6 +206,16 @@ def test_a_finished_run_answers_only_for_the_same_weights_and_rows_and_names_edi
     assert "spec.data.eval[0] may have changed, and could not be checked" in run(spec)
 
 
+def test_going_on_is_not_advised_after_the_rows_have_changed(folder, run):
+    run(SFT | SHORT)
+    assert "resumeFrom" in refusal(run, SFT | SHORT, overrides=["steps=3", "seed=1", "data.shuffle=false"])
+    write_rows(folder / "rows.jsonl", read_rows(folder / "rows.jsonl") * 2)
+    message = refusal(run, SFT | SHORT, overrides=["steps=3"])
+    assert "spec.steps (was 2)" in message
+    assert "cannot go on from a checkpoint: spec.data.train." in message
+    assert "resumeFrom" not in message
+
+
 def test_the_advice_for_more_steps_works_when_it_is_followed(folder, run):
     def follow(*overrides, output):
         flags = shlex.split(re.search("add: (.*)", refusal(run, SFT | SHORT, overrides=overrides, output=output))[1])

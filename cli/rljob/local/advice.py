@@ -7,10 +7,12 @@ from itertools import count
 from pathlib import PurePath
 from typing import Any
 
+from rljob.local.inputs import compare_inputs
 from rljob.local.order import Placed
 from rljob.local.settings import FILE_PREFIX
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJobSpec
+from rljob_worker.output.record import JobRecord
 from rljob_worker.output.store import Store
 from rljob_worker.provenance.inputs import listed
 
@@ -22,7 +24,13 @@ _BOUND_TO_CHECKPOINTS = re.compile(
 
 
 def other_settings(
-    manifest: Manifest, placed: Placed, old: dict[str, Any], changes: list[str], finished: bool, saved: int
+    manifest: Manifest,
+    placed: Placed,
+    record: JobRecord,
+    old: dict[str, Any],
+    changes: list[str],
+    finished: bool,
+    saved: int,
 ) -> str:
     """`saved` is the step of the folder's newest checkpoint."""
     described = [
@@ -33,7 +41,12 @@ def other_settings(
         f"{placed.output} holds {'a finished' if finished else 'an unfinished'} run with other settings: "
         f"{listed(described)}."
     ]
-    if saved and _can_go_on(placed.job.spec, old, changes, saved):
+    # After a change of these settings, the inputs would differ because of it.
+    comparable = not any(map(_BOUND_TO_CHECKPOINTS.match, changes))
+    replaced = compare_inputs(record, manifest, placed).replaced if comparable else []
+    if bound := [name for name in replaced if name.startswith(_inputs_of_checkpoints(placed.job.spec))]:
+        lines.append(f"These inputs have changed too, so it cannot go on from a checkpoint: {listed(bound)}.")
+    elif saved and comparable and _can_go_on(placed.job.spec, old, changes, saved):
         lines.append(f"To go on from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed)}")
     return "\n".join([*lines, f"To keep it as it is, undo the change. {_how_to_start_over(placed)}"])
 
@@ -50,6 +63,12 @@ def _how_to_start_over(placed: Placed) -> str:
     return f"To start over, choose another --output, or remove: {shlex.join([placed.output, *stale])}"
 
 
+def _inputs_of_checkpoints(spec: RLJobSpec) -> tuple[str, ...]:
+    """A checkpoint has a model's whole weights, unless it has only adapters."""
+    trained = {"spec.models.actor": spec.models.actor, "spec.models.critic": spec.models.critic}
+    return "spec.data.train", *(field for field, model in trained.items() if model and model.lora)
+
+
 def _can_go_on(spec: RLJobSpec, old: dict[str, Any], changes: list[str], saved: int) -> bool:
     files = [PurePath(field.removeprefix(FILE_PREFIX)) for field in changes if field.startswith(FILE_PREFIX)]
     other_rows = any(file.match(source.path) for file in files for source in spec.data.train if source.path != ".")
@@ -58,7 +77,7 @@ def _can_go_on(spec: RLJobSpec, old: dict[str, Any], changes: list[str], saved: 
         if spec.steps
         else "spec.steps" not in old and (spec.epochs or 1) >= old.get("spec.epochs", 1)
     )
-    return long_enough and not other_rows and not any(map(_BOUND_TO_CHECKPOINTS.match, changes))
+    return long_enough and not other_rows
 
 
 def _how_to_go_on(manifest: Manifest, placed: Placed) -> str:

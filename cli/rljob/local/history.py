@@ -73,7 +73,7 @@ def begin(store: Store, manifest: Manifest, placed: Placed) -> Start:
             for name in (*RESULTS, EVENTS, STATUS, RECORD):
                 store.remove(name)
         elif changes:
-            raise ManifestError(other_settings(manifest, placed, old, changes, finished, saved))
+            raise ManifestError(other_settings(manifest, placed, record, old, changes, finished, saved))
         elif has_results and (retrained := retrained_since_unrecorded(record, placed)):
             raise ManifestError(other_inputs(placed, retrained))
         elif finished:
