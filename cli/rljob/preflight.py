@@ -1,6 +1,7 @@
 """What can be known about a job's local files before anything starts, without torch or the network."""
 
 import glob
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -45,12 +46,14 @@ def _local_paths(job: RLJob) -> Iterator[tuple[str, str, str]]:
             if source.is_local:
                 fix = "Correct the path, or put the file in a ConfigMap that spec.files names."
                 yield f"spec.data.{part}[{index}].path", source.path, fix
+    if template := job.spec.data.chat_template_file:
+        yield "spec.data.chatTemplate", template, "Give the template's text, or the path of its file."
 
 
 def _exists(path: str, folder: Path, laid_out: set[str]) -> bool:
     pattern = Path(path).expanduser()
     return (
-        (folder / pattern).exists()
+        os.path.exists(folder / pattern)
         or any(Path(name).match(str(pattern)) for name in laid_out if pattern.parts)
         or any(glob.iglob(str(pattern), root_dir=folder, recursive=True))
     )
