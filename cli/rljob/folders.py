@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -44,7 +45,11 @@ class FolderSource:
         self._folders: dict[tuple[str, str], Path] = {}
 
     def viewer(self) -> Json:
-        return {"mode": "folders", "name": "", "place": ", ".join(root.name for root in self._roots)}
+        """Roots of one name are told apart by the way to them."""
+        roots = dict.fromkeys(self._roots)
+        names = Counter(root.name for root in roots)
+        places = (root.name if names[root.name] == 1 else root.relative_to(self._top).as_posix() for root in roots)
+        return {"mode": "folders", "name": "", "place": ", ".join(map(_text, places))}
 
     def jobs(self, namespaces: list[str]) -> tuple[list[tuple[Json, Json]], None]:
         return [(_job(key, folder), _ends(folder / METRICS)[0]) for key, folder in self._scan().items()], None

@@ -38,3 +38,8 @@ def test_no_other_folder_takes_an_address_over(tmp_path, roots):
         source.jobs([])
         with pytest.raises(ApiError, match="no output folder"):
             source.job(*address)
+
+
+def test_the_header_tells_folders_of_one_name_apart(tmp_path):
+    source = FolderSource([tmp_path / root for root in ("a/outputs", "b/outputs", "b/runs", "b/runs")])
+    assert source.viewer()["place"] == "a/outputs, b/outputs, runs"
