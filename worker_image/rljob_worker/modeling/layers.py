@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 Projections = Callable[[Tensor], Sequence[Tensor]]
 
 
-def _in_turn(*projections: Any) -> Projections:
-    return lambda inputs: [project(inputs) for project in projections]
+def _in_turn(block: nn.Module, *names: str) -> Projections:
+    """They are looked up in each call, since a backend may yet swap in layers of its own."""
+    return lambda inputs: [getattr(block, name)(inputs) for name in names]
 
 
 def fuse_layers(model: Any, join: Callable[..., Projections] = _in_turn) -> None:
@@ -38,7 +39,7 @@ def fuse_layers(model: Any, join: Callable[..., Projections] = _in_turn) -> None
             if isinstance(norm, type(layer.input_layernorm)):
                 norm.forward = partial(_norm, norm)
         window = getattr(config if config.model_type == "mistral" else attention, "sliding_window", None)
-        to_heads, widen = join(attention.q_proj, attention.k_proj, attention.v_proj), join(mlp.gate_proj, mlp.up_proj)
+        to_heads, widen = join(attention, "q_proj", "k_proj", "v_proj"), join(mlp, "gate_proj", "up_proj")
         layer.forward = partial(_layer, layer, to_heads, widen, window)
 
 

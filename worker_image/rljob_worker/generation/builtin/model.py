@@ -89,8 +89,8 @@ class GenerationModel:
         for parameter in self.module.parameters():
             parameter.data = parameter.new_empty(0)
 
-    def _join(self, *layers: nn.Module) -> Projections:
-        return self._replace(*layers).apart
+    def _join(self, block: nn.Module, *names: str) -> Projections:
+        return self._replace(*map(block.get_submodule, names)).apart
 
     def _replace(self, *layers: Any) -> Linear:
         names = [self._unreplaced.pop(layer) for layer in layers]
