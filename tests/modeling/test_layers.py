@@ -9,7 +9,6 @@ from torch.testing import assert_close
 from rljob_api.dimensions import FUSED
 from rljob_worker.batch import Batch
 from rljob_worker.modeling import head
-from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 from rljob_worker.modeling.layers import fuse_layers
@@ -46,7 +45,6 @@ def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, monkeypatch, arch
     plain, network = plain_model(shake(tiny_model(tmp_path, architecture, **settings))), tuned(tmp_path)
     for name, weight in (*plain.named_parameters(), *network.named_parameters()):
         weight.requires_grad_(frozen not in name)
-    add_gradients_in_place(network)
     for group in GROUPS:
         expected = torch.cat([plain_logprobs(plain, sequence) for sequence in group])
         with cheap_results_recomputed():

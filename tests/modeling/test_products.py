@@ -9,14 +9,12 @@ from torch.testing import assert_close
 from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.modeling.cpu import products
-from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("in_place", [False, True])
 @pytest.mark.parametrize(("forward", "backward"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("rows", [150, 3, 0])
-def test_outputs_and_gradients_are_the_same(rows, forward, backward, in_place, monkeypatch):
+def test_outputs_and_gradients_are_the_same(rows, forward, backward, monkeypatch):
     monkeypatch.setattr(products, "ONEDNN_FORWARD", forward)
     monkeypatch.setattr(products, "ONEDNN_BACKWARD", backward)
     torch.manual_seed(0)
@@ -24,8 +22,6 @@ def test_outputs_and_gradients_are_the_same(rows, forward, backward, in_place, m
     plain[0].weight.requires_grad_(False)
     fast, micro_batches = copy.deepcopy(plain), torch.randn(2, 2, rows, 256)
     products.reroute_linear_layers(fast)
-    if in_place:
-        add_gradients_in_place(fast)
 
     def results(model):
         inputs = micro_batches.clone().requires_grad_()

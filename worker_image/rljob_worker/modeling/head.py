@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from rljob_api.memory import CHUNK_LOGITS
-from rljob_worker.modeling.cpu.accumulation import running_gradient
-from rljob_worker.modeling.cpu.products import add_product
+from rljob_worker.modeling.cpu.products import weight_gradient
 from rljob_worker.modeling.cuda.fusing import fused
 from rljob_worker.modeling.leaves import Examples, Leaf
 from rljob_worker.modeling.outputs import Outputs, Wants
@@ -131,7 +130,7 @@ class _Head(torch.autograd.Function):
         logprobs = chosen[:, 0] / temperature - log_total
         entropy = _entropy_of_mixture(log_totals - log_total, entropies) if wants.entropy else chosen.new_empty(0)
         ctx.save_for_backward(hidden, weight, targets, log_total, logprobs, entropy)
-        ctx.temperature, ctx.total = temperature, running_gradient(weight)
+        ctx.temperature = temperature
         ctx.mark_non_differentiable(smallest, largest)
         return log_total, logprobs, entropy, smallest, largest
 
@@ -148,7 +147,7 @@ class _Head(torch.autograd.Function):
         at_target = (logprobs.exp() * (level if tilt is None else level + tilt * logprobs) + pull).to(weight.dtype)
 
         d_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and ctx.total is None else None
+        d_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for slab in reversed(_slabs(len(hidden), len(weight))):
             logits, ctx.logits = wide_product(hidden, weight[slab]) if ctx.logits is None else ctx.logits, None
             d_logits = _slope(logits, log_total, level, tilt, ctx.temperature, weight.dtype)
@@ -157,8 +156,6 @@ class _Head(torch.autograd.Function):
             d_logits.scatter_(1, columns, torch.where(present, at_target, d_logits.gather(1, columns)))
             d_hidden += wide_product(d_logits, weight[slab].T)
             if d_weight is not None:
-                torch.mm(d_logits.T, hidden, out=d_weight[slab])
-            elif ctx.needs_input_grad[1]:
-                add_product(ctx.total[slab], d_logits, hidden)
+                weight_gradient(d_logits, hidden, out=d_weight[slab])
             del d_logits
         return d_hidden.to(hidden.dtype), d_weight, None, None, None

@@ -21,7 +21,6 @@ from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
-from rljob_worker.modeling.cpu.accumulation import add_gradients_in_place
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 
@@ -86,8 +85,6 @@ class TorchEngine(ParallelEngine):
                 module.reshard()
 
     def _update(self, work: Work, learning_rate: float) -> float:
-        if self._tuned_for_cpu and self._dtype == torch.float32 and self._grid.layout.devices == 1:
-            add_gradients_in_place(self._stage)
         self._run(work)
         gradients = self._optimizer.take_gradients()
         self._add_up(gradients)

@@ -1,4 +1,4 @@
-"""Float32 matrix products on a CPU, through the library that is faster there. A gradient may be added in place.
+"""Float32 matrix products on a CPU, through the library that is faster there.
 
 torch's own go through MKL. It is the faster on Intel's processors, but on AMD's it leaves AVX-512 unused.
 """
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.machine import has_intel_cpu
-from rljob_worker.modeling.cpu.accumulation import running_gradient
 
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23
@@ -38,12 +37,12 @@ def packed_for_few_rows(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS) if suits_onednn(weight) else weight
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Adds `left.T @ right`, the form of a weight's gradient, to a float32 total, or starts one."""
-    if total is not None and total.dtype == left.dtype and not ONEDNN_BACKWARD:
-        return total.addmm_(left.T, right)
-    share = (product(left.T, right.T) if ONEDNN_BACKWARD else left.T @ right).float()
-    return share if total is None else total.add_(share)
+def weight_gradient(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """`left.T @ right`, on any device."""
+    if not (ONEDNN_BACKWARD and suits_onednn(left)):
+        return torch.mm(left.T, right, out=out)
+    gradient = product(left.T, right.T)
+    return gradient if out is None else out.copy_(gradient)
 
 
 def reroute_linear_layers(model: nn.Module) -> None:
@@ -70,7 +69,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        ctx.total, ctx.transposed = running_gradient(weight), transposed
+        ctx.transposed = transposed
         return product(inputs, weight.T if transposed else weight, bias)
 
     @staticmethod
@@ -80,9 +79,9 @@ class _Linear(torch.autograd.Function):
         d_rows, d_inputs, d_weight = d_outputs.flatten(0, -2), None, None
         if for_weight:
             factors = d_rows, inputs.flatten(0, -2)
-            d_weight = add_product(ctx.total, *(reversed(factors) if ctx.transposed else factors))
+            d_weight = weight_gradient(*(reversed(factors) if ctx.transposed else factors))
         if for_inputs:
             d_inputs = (product if ONEDNN_BACKWARD else nn.functional.linear)(
                 d_outputs, weight if ctx.transposed else weight.T
             )
-        return d_inputs, d_weight if ctx.total is None else None, d_rows.sum(0) if for_bias else None, None
+        return d_inputs, d_weight, d_rows.sum(0) if for_bias else None, None
