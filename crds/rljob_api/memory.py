@@ -131,6 +131,8 @@ class _Model:
         stage = {"fsdp": 3, "hf": 0, "mock": 0}.get(replica.backend)
         self._stage = zero_stage(replica.backend, layout, options) if stage is None else stage
         self._offloads = options.get("zero_optimization", {}) if gpu_bytes else {}
+        # On a CPU, the gaps between tensors take back what fused layers save.
+        self._keeps_little = sizes.fused and gpu_bytes is not None and replica.backend not in ("megatron", "mock")
         self._whole = self._parameters * (self._number_bytes + 4 * self._trains_all)
         may_keep = replica.backend == "fsdp" and replica.trained and layout.data > 1 and layout.pipeline == 1
         has_room = self._whole <= _WHOLE_SHARE * (gpu_bytes or 0)
@@ -160,7 +162,7 @@ class _Model:
     def _kept_by_a_layer(self) -> float:
         """Numbers for each token."""
         sizes, tensor = self._sizes, self._replica.layout.tensor
-        if sizes.fused and self._replica.backend not in ("megatron", "mock"):
+        if self._keeps_little:
             return 4 * sizes.width + (2 * sizes.query_width + 2 * sizes.key_width + 3 * sizes.feed_forward) / tensor
         split = 2 * sizes.query_width + 3 * sizes.key_width + (4 if sizes.gated else 6) * sizes.feed_forward
         return 6 * sizes.width + split / tensor

@@ -118,7 +118,6 @@ class Service:
         if self._failure:
             raise self._failure
         self._backend.check()
-        self._update(warnings=self._backend.warnings)
         if self.running and self._pulse.silence > self._timeout:
             raise BackendFailed(f"no token came for {self._timeout:g} s (spec.generation.timeoutSeconds).")
 
@@ -158,8 +157,8 @@ class Service:
         if version.attempt < newest:
             raise Refused(f"attempt {version.attempt} was followed by attempt {newest}.")
 
-    def _update(self, **changes: object) -> None:
-        self.state = self.state.model_copy(update=changes)
+    def _update(self, **changes: Version | bool | None) -> None:
+        self.state = self.state.model_copy(update={**changes, "warnings": self._backend.warnings})
 
     @contextmanager
     def _doing(self, activity: str) -> Iterator[None]:

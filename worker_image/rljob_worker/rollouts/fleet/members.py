@@ -98,6 +98,8 @@ class Members:
             self._servers.add(server)
             self.changed()
             while server in self._servers and not server.state.leaving:
+                for warning in server.state.warnings:
+                    self._warn(f"On a generation server: {warning}")
                 if self.release and server.state.serving != self.release.version:
                     await self._update(server)
                     self.changed()
@@ -106,8 +108,6 @@ class Members:
                     async with asyncio.timeout(PROBE_SECONDS):
                         await self._new_release.wait()
                 server.state = await server.probe()
-                for warning in server.state.warnings:
-                    self._warn(f"On a generation server: {warning}")
             self.drop(server, "it is leaving")
         except ServerFailed as error:
             if not isinstance(error, ServerSilent):
