@@ -13,11 +13,11 @@ import transformers
 from benchmarks.process_memory import MIB, resident_bytes
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_spec
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Tokens
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.create import create_engine
-from rljob_worker.ranks import Ranks
-from rljob_worker.records import Tokens
+from rljob_worker.runtime.ranks import Ranks
 
 ALLOCATIONS = {"d1": 1, "d2": 2, "m2": 2, "p2": 2, "d4": 4}
 MODEL = {

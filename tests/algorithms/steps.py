@@ -9,14 +9,14 @@ from rljob_api.plan import make_plan
 from rljob_api.protocol import Assignment
 from rljob_api.validation import parse_spec
 from rljob_worker.algorithms.create import create_algorithm
-from rljob_worker.batch import Batch
-from rljob_worker.context import Context
-from rljob_worker.models import Models
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.stats import Stats
 from rljob_worker.output.folder import OutputFolder
-from rljob_worker.reporting import Reporter
-from rljob_worker.sources import ModelSources
-from rljob_worker.stats import Stats
-from rljob_worker.trainer import Trainer
+from rljob_worker.replicas.models import Models
+from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.runtime.reporting import Reporter
+from rljob_worker.training.context import Context
+from rljob_worker.training.trainer import Trainer
 from tests.support.tiny import plain_logprobs, plain_model, random_groups
 
 # With so large an epsilon AdamW moves a weight by about rate * gradient, so equal weights mean equal gradients.

@@ -7,9 +7,9 @@ import transformers
 from rljob_api.errors import ManifestError
 from rljob_api.spec.models import OptimizerSpec
 from rljob_worker.algorithms.create import create_algorithm
-from rljob_worker.learning_rate import learning_rate
-from rljob_worker.ranks import Ranks
-from rljob_worker.stats import Stats
+from rljob_worker.core.stats import Stats
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.training.learning_rate import learning_rate
 from tests.algorithms.steps import step_spec
 from tests.support.ranks import run_ranks
 

@@ -5,7 +5,7 @@ import statistics
 import pytest
 import torch
 
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.steps import MAX_NEW_TOKENS, Plain, plain_entropies, rollouts_of, step_spec, train_step
 from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCABULARY, plain_logprobs, plain_model
@@ -138,7 +138,7 @@ def test_the_generators_gap_is_corrected_at_no_staleness_only_if_asked(actor, ot
 
 
 def test_mfu_is_the_models_arithmetic_over_the_time_and_the_devices_rate(actor, other_model, monkeypatch):
-    monkeypatch.setattr("rljob_worker.trainer.peak_operations", lambda device: 1e9)
+    monkeypatch.setattr("rljob_worker.training.trainer.peak_operations", lambda device: 1e9)
     _, batch = rollouts_of(actor, shapes=[(4, 3, 6)], rewards=[[0.0, 1.0]])
     metrics = train_step(Ranks(), grpo_spec(actor, other_model, {}), batch).metrics
     in_layers = sum(weight.numel() for weight in plain_model(actor).model.layers.parameters() if weight.dim() == 2)

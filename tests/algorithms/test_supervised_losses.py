@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from rljob_worker.batch import Batch
-from rljob_worker.ranks import Ranks
-from rljob_worker.records import Tokens
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Tokens
+from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.steps import Plain, plain_entropies, rollouts_of, step_spec, train_step
 from tests.support.ranks import run_ranks
 from tests.support.tiny import plain_logprobs, plain_model, random_groups, tiny_model

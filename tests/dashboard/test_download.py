@@ -4,7 +4,7 @@ import fsspec
 import pytest
 
 from rljob import Client, UserError
-from tests.runs.test_object_storage import bucket  # noqa: F401 (a fixture)
+from tests.output.test_object_storage import bucket  # noqa: F401 (a fixture)
 from tests.support.tiny import plain_model
 
 pytestmark = pytest.mark.slow

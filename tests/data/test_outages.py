@@ -16,10 +16,10 @@ from huggingface_hub import constants
 
 from rljob_api.errors import UserError
 from rljob_api.spec.models import ModelSource
-from rljob_worker import outages
 from rljob_worker.data.sharing import load_shared_data
-from rljob_worker.hub import from_hub
-from rljob_worker.reporting import Reporter
+from rljob_worker.runtime import outages
+from rljob_worker.runtime.hub import from_hub
+from rljob_worker.runtime.reporting import Reporter
 from tests.data.helpers import spec_for, understood, write_lines
 from tests.support.hub import running_hub
 from tests.support.jobs import run_job

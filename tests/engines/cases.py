@@ -11,11 +11,11 @@ from rljob_api.allocation import parse_allocation
 from rljob_api.backends import check_backend
 from rljob_api.plan import Replica
 from rljob_api.spec.models import ModelSpec
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Tokens
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.create import create_engine
 from rljob_worker.modeling.outputs import Wants
-from rljob_worker.records import Tokens
 from tests.support.cluster.programs import unavailable
 from tests.support.megatron_on_cpu import let_megatron_run_on_cpu
 from tests.support.tiny import random_groups

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import (
     Case,
     assert_close,

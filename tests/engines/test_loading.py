@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rljob_api.errors import UserError
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import Case, assert_close, assert_identical, batch_of, step_groups, train, weights_of
 from tests.support.tiny import plain_model, tiny_model
 

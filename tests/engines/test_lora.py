@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from rljob_api.errors import ManifestError
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import (
     WANTS,
     Case,

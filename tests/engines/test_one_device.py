@@ -4,9 +4,9 @@ import tempfile
 import pytest
 import torch
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.engines.offload import Offloaded
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import (
     LEARNING_RATE,
     Case,

@@ -20,7 +20,7 @@ from rljob_api.dimensions import Dimensions
 from rljob_api.memory import keeps_whole, micro_batch_tokens
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_spec
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
@@ -30,7 +30,7 @@ from rljob_worker.modeling import attention
 from rljob_worker.modeling.outputs import Wants
 from rljob_worker.modeling.packing import pack
 from rljob_worker.modeling.wide_product import wide_product
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.support.jobs import write_manifest
 from tests.support.manifests import rljob
 from tests.support.tiny import completed

@@ -4,7 +4,7 @@ import transformers
 from rljob_api.allocation import Layout
 from rljob_api.errors import ManifestError
 from rljob_worker.engines.rehearsal import write_stand_in
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import Case, step_groups, train
 from tests.support.tiny import VOCABULARY, tiny_tokenizer
 

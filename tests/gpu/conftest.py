@@ -5,7 +5,7 @@ import torch
 
 from rljob.local import devices
 from rljob.local.process import start_python
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.support import jobs
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.loading import named_weights
 from tests.engines.cases import TEMPERATURE, WANTS, Case, batch_of, loss_of, step_groups
 from tests.generation.test_builtin import PROMPTS, SAMPLING, assert_logprobs_are_plain, generate

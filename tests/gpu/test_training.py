@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from rljob_api.memory import CHUNK_LOGITS
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling import attention
 from rljob_worker.modeling.head import language_outputs
 from rljob_worker.modeling.leaves import check_leaves

@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from rljob_api.dimensions import FUSED
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling import head
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling import cached_attention, head, leaves  # noqa: F401 (so that its leaves are listed)
 from rljob_worker.modeling.cuda import fusing
 from rljob_worker.modeling.layers import fuse_layers

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.generation.base import Sampling
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import TEMPERATURE, Case
 from tests.generation.test_builtin import PROMPTS, generate, make_decoder
 from tests.support.tiny import completed, plain_model, random_groups, tiny_model

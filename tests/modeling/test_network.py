@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Tokens
 from rljob_worker.modeling import head
 from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.outputs import Wants
 from rljob_worker.modeling.packing import pack, pad
-from rljob_worker.records import Tokens
 from tests.modeling.networks import network_of
 from tests.support.tiny import VOCABULARY, completed, plain_logprobs, plain_model, random_groups, tiny_model
 

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.packing import pack

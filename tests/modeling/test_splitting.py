@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 from rljob_worker.modeling.packing import pack, pad
 from rljob_worker.modeling.splitting import join, split

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import tests.conftest  # noqa: F401 (one thread, so that workers can be forked)
 from tests.released.surface import surface
-from tests.runs import puppet
-from tests.runs.specs import PPO, hold_before, release
 from tests.support.jobs import run_job, start_job, write_rows
+from tests.support.runs import puppet
+from tests.support.runs.specs import PPO, hold_before, release
 from tests.support.tiny import tiny_model
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import typer
 import rljob
 from rljob.main import app
 from rljob_worker import algorithms
-from rljob_worker.stats import Stats
+from rljob_worker.core.stats import Stats
 
 _STATS = ("mean", "total", "minimum", "maximum", "set", "scope", "timed")
 

@@ -9,10 +9,10 @@ import pytest
 
 from tests.operator.harness import CHART, RESTRICTED
 from tests.released.record import ROOT
-from tests.runs.specs import GRPO
 from tests.support.cluster.client import run
 from tests.support.cluster.programs import program
 from tests.support.jobs import read_rows, write_manifest, write_rows
+from tests.support.runs.specs import GRPO
 from tests.support.tiny import tiny_model
 
 AWAY = {"PYTHONPATH": ""}
@@ -54,7 +54,7 @@ def test_an_installed_copy_trains(source, wheel, repository, tmp_path):
     programs = install(tmp_path, f"rljob[worker] @ {url}")
     tiny_model(tmp_path / "tiny")
     write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {n}"} for n in range(7)])
-    shutil.copy(ROOT / "tests/runs/puppet.py", tmp_path)
+    shutil.copy(ROOT / "tests/support/runs/puppet.py", tmp_path)
     manifest = write_manifest(tmp_path, GRPO | {"allocation": "hf.d1+d1"})
     run(programs / "rljob", "run", manifest, "--output", tmp_path / "output", env=AWAY)
     assert len(read_rows(tmp_path / "output/metrics.jsonl")) == GRPO["steps"]

@@ -16,9 +16,9 @@ from tests.operator.test_chart import template
 from tests.released.narrowing import crd_narrowings
 from tests.released.record import ROOT
 from tests.released.surface import surface
-from tests.runs.specs import weights_of
 from tests.support.jobs import read_rows, run_job, write_rows
 from tests.support.manifests import rljob
+from tests.support.runs.specs import weights_of
 from tests.support.tiny import plain_model
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))

@@ -1,6 +1,6 @@
 import pytest
 
-from rljob_worker import pinned_code
+from rljob_worker.runtime import pinned_code
 from tests.data.conftest import in_empty_folder
 
 __all__ = ["in_empty_folder"]

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.records import Row, Sample
+from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.rules import RuleRewards
 
 ROW = Row(0, "quiz", "Q", answer="4", columns={"Level": 2, "answer": 4}, where="quiz.jsonl, line 1")

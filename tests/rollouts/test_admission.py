@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rljob_worker.records import Example, Row, Sample
+from rljob_worker.core.records import Example, Row, Sample
 from rljob_worker.rollouts.admission import Admission
 
 BATCH, STEPS = 3, 12

@@ -9,12 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import rljob_worker.session  # noqa: F401 (what every worker would import)
+import rljob_worker.training.session  # noqa: F401 (what every worker would import)
 from rljob.local.order import place_jobs
 from rljob.local.runner import LocalRun
 from rljob_api.manifest import load_manifest
 from rljob_api.status import JobStatus, Phase
-from rljob_worker.machine import die_with_parent
+from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.supervisor.main import main
 
 DEADLINE_SECONDS = 600

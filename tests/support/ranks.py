@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 import torch.distributed as dist
 
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 
 
 def run_ranks(size, function, *args):

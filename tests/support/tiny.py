@@ -4,7 +4,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from rljob_worker.records import Tokens
+from rljob_worker.core.records import Tokens
 
 BOS, EOS, TURN = 0, 1, 2
 VOCABULARY = 264

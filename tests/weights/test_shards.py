@@ -3,7 +3,7 @@ import torch
 from pydantic import ValidationError
 
 from rljob_worker.modeling.loading import named_weights
-from rljob_worker.weights.manifest import BrokenWeights, Manifest
+from rljob_worker.weights.inventory import BrokenWeights, Inventory
 from rljob_worker.weights.publishing import spool
 from rljob_worker.weights.shards import read_shards, write_shards
 from tests.support.tiny import plain_model, tiny_model
@@ -15,13 +15,13 @@ def test_a_spooled_model_loads_alone_and_leaves_other_files_behind(tmp_path, tie
     (source / "notes.json").write_text("{}")
     model = plain_model(tiny_model(tmp_path / "trained", tied=tied, seed=1))
     folder.mkdir()
-    manifest = spool(named_weights(model), source, folder, torch.float32)
+    inventory = spool(named_weights(model), source, folder, torch.float32)
 
     loaded = plain_model(folder)
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
     assert (loaded.lm_head.weight is loaded.model.embed_tokens.weight) == tied
-    assert {"config.json", "tokenizer.json", "chat_template.jinja"} <= manifest.files.keys()
-    assert not {"notes.json", "model.safetensors"} & manifest.files.keys()
+    assert {"config.json", "tokenizer.json", "chat_template.jinja"} <= inventory.files.keys()
+    assert not {"notes.json", "model.safetensors"} & inventory.files.keys()
 
 
 def test_a_stream_may_reuse_its_memory_and_only_floats_change_type(tmp_path):
@@ -45,7 +45,7 @@ def test_a_stream_may_reuse_its_memory_and_only_floats_change_type(tmp_path):
         lambda path: path.unlink(),
         lambda path: path.with_name("manifest.json").unlink(),
     ],
-    ids=["changed", "cut short", "missing", "no manifest"],
+    ids=["changed", "cut short", "missing", "no inventory"],
 )
 def test_damage_to_the_last_shard_shows_before_the_first_tensor(tmp_path, damage):
     write_shards([("a", torch.zeros(4)), ("b", torch.zeros(4))], tmp_path, shard_bytes=16)
@@ -57,4 +57,4 @@ def test_damage_to_the_last_shard_shows_before_the_first_tensor(tmp_path, damage
 @pytest.mark.parametrize("name", ["../up", "/root", "a/b", "..", ""])
 def test_a_manifest_names_only_files_of_its_own_folder(name):
     with pytest.raises(ValidationError):
-        Manifest.model_validate({"files": {name: {"size": 1, "xxh3_128": "0"}}})
+        Inventory.model_validate({"files": {name: {"size": 1, "xxh3_128": "0"}}})

@@ -12,7 +12,7 @@ if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if entry != os.getcwd()]
 
     from rljob_api.protocol import ASSIGNMENT_VARIABLE
-    from rljob_worker.machine import restart_without_small_block_caches
+    from rljob_worker.runtime.machine import restart_without_small_block_caches
 
     # A GPU's tensors are not glibc's, and launching kernels is faster with those caches.
     if json.loads(os.environ.get(ASSIGNMENT_VARIABLE, "{}")).get("accelerator") != "cuda":

@@ -7,11 +7,11 @@ from itertools import groupby
 from typing import Any
 
 from rljob.checks.subject import Subject
+from rljob_worker.core.records import Tokens
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import Rows, check_answers
 from rljob_worker.data.shapes import as_understood
 from rljob_worker.data.template import job_template
-from rljob_worker.records import Tokens
 
 log = logging.getLogger(__name__)
 

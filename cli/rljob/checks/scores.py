@@ -11,10 +11,10 @@ from typing import Any
 from rljob.checks.subject import Subject
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.plan import make_plan
+from rljob_worker.core.records import Example, Group, Row, Sample
 from rljob_worker.data.conversations import as_plain_text
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import Rows, check_answers
-from rljob_worker.records import Example, Group, Row, Sample
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rewards.total import total_reward
 
@@ -55,11 +55,11 @@ async def _score(
     while some := list(islice(rows, _ROWS_AT_ONCE)):
         samples = [Sample([], [], [], False, as_plain_text(row.completion or "")) for row in some]
         groups = add_model_rewards([Group(Example(r, ()), (s,)) for r, s in zip(some, samples, strict=True)])
-        found = await asyncio.gather(*(rules.outcomes(group.example.row, group.samples) for group in groups))
-        for group, (outcomes,) in zip(groups, found, strict=True):
-            rewards = group.samples[0].rewards | rules.flatten(outcomes)
+        found = await asyncio.gather(*(rules.grades(group.example.row, group.samples) for group in groups))
+        for group, (grades,) in zip(groups, found, strict=True):
+            rewards = group.samples[0].rewards | rules.flatten(grades)
             shown = {name: value for name, value in rewards.items() if not name.endswith("/error")}
-            if errors := {key: outcome.error for key, outcome in outcomes.items() if outcome.error}:
+            if errors := {key: grade.error for key, grade in grades.items() if grade.error}:
                 failed += 1
                 first = first or f"{group.example.row.where}: {': '.join(next(iter(errors.items())))}"
                 emit({"reward": None, "rewards": shown, "errors": errors})
@@ -78,10 +78,10 @@ def _model_rewards(subject: Subject) -> Iterator[_AddModelRewards]:
     import torch
 
     from rljob_api.allocation import Layout
-    from rljob_worker.models import Models
-    from rljob_worker.ranks import Ranks
-    from rljob_worker.reporting import Reporter
+    from rljob_worker.replicas.models import Models
     from rljob_worker.rewards.model import score_with_models
+    from rljob_worker.runtime.ranks import Ranks
+    from rljob_worker.runtime.reporting import Reporter
 
     plan = make_plan(spec)
     alone = (replace(r, layout=Layout(), backend="hf", offloaded=False) for r in plan.replicas if r.role == "reward")

@@ -14,7 +14,7 @@ from rljob_api.spec import RLJob, RLJobSpec
 from rljob_worker.data.sources import Source, sources_of
 
 if TYPE_CHECKING:
-    from rljob_worker.sources import ModelSources
+    from rljob_worker.replicas.sources import ModelSources
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Subject:
         """Finds models as a trainer does, with a scratch folder for its output. This imports torch."""
         from rljob.local.order import place_jobs
         from rljob_worker.output.folder import OutputFolder
-        from rljob_worker.ranks import Ranks
-        from rljob_worker.reporting import Reporter
-        from rljob_worker.sources import ModelSources
+        from rljob_worker.replicas.sources import ModelSources
+        from rljob_worker.runtime.ranks import Ranks
+        from rljob_worker.runtime.reporting import Reporter
 
         with chdir(self.started_in):
             placed = next(placed for placed in place_jobs(self.manifest, self.output) if placed.job is self.job)

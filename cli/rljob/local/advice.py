@@ -12,9 +12,9 @@ from rljob.local.order import Placed
 from rljob.local.settings import FILE_PREFIX
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJobSpec
+from rljob_worker.output.inputs import listed
 from rljob_worker.output.record import JobRecord
 from rljob_worker.output.store import Store
-from rljob_worker.provenance.inputs import listed
 
 # After a change of these, a checkpoint no longer fits the rows, the models or the algorithm.
 _BOUND_TO_CHECKPOINTS = re.compile(

@@ -10,7 +10,7 @@ from rljob_api.errors import ManifestError
 from rljob_api.lifecycle import WorkerId
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJobSpec
-from rljob_worker.machine import usable_cpus
+from rljob_worker.runtime.machine import usable_cpus
 
 MAX_CPU_PROCESSES = 64
 

@@ -12,14 +12,13 @@ from rljob_api.errors import UserError
 from rljob_api.manifest import Manifest
 from rljob_api.plan import Replica, make_plan
 from rljob_api.spec import RLJobSpec
-from rljob_worker.hub import is_on_hub
+from rljob_worker.output.inputs import Inputs, differing, listed
 from rljob_worker.output.record import MODEL, JobRecord, read_record
 from rljob_worker.output.store import Store, usable
-from rljob_worker.provenance.code import code_identity
-from rljob_worker.provenance.inputs import Inputs, differing, listed
-from rljob_worker.provenance.models import ModelFiles
-from rljob_worker.weights.manifest import MANIFEST_FILE
-from rljob_worker.weights.manifest import Manifest as FileList
+from rljob_worker.runtime.hub import is_on_hub
+from rljob_worker.training.provenance.code import code_identity
+from rljob_worker.training.provenance.models import ModelFiles
+from rljob_worker.weights.inventory import INVENTORY_FILE, Inventory
 
 
 @dataclass
@@ -89,13 +88,13 @@ def _compare_models(found: Comparison, then: Inputs, placed: Placed) -> None:
 def _checksum(place: str, name: str) -> str:
     store = Store(place)
     # In object storage, a job's own list spares downloading its model.
-    if store.local is None and (content := store.read(MANIFEST_FILE)):
-        return FileList.model_validate_json(content).files[name].xxh3_128
+    if store.local is None and (content := store.read(INVENTORY_FILE)):
+        return Inventory.model_validate_json(content).files[name].xxh3_128
     return store.describe(name).xxh3_128
 
 
 def _compare_data(found: Comparison, then: Inputs, spec: RLJobSpec) -> None:
-    from rljob_worker.provenance.rows import fingerprint_of, sources_by_field
+    from rljob_worker.training.provenance.rows import fingerprint_of, sources_by_field
 
     for name, sources in sources_by_field(spec).items():
         with found.checking(name, ""):

@@ -15,7 +15,7 @@ from typing import IO, Protocol
 from rljob_api import protocol
 from rljob_api.lifecycle import Worker, WorkerId
 from rljob_api.protocol import Assignment, Outcome, Report
-from rljob_worker.machine import die_with_parent
+from rljob_worker.runtime.machine import die_with_parent
 
 _REPLY_SECONDS = 2.0
 

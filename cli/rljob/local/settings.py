@@ -11,8 +11,8 @@ from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJob
 from rljob_api.spec.models import ModelSpec
 from rljob_api.spec.pods import PodSettings
+from rljob_worker.output.inputs import differing
 from rljob_worker.output.store import Store
-from rljob_worker.provenance.inputs import differing
 
 SETTINGS = "run-settings.json"
 FILE_PREFIX = "spec.files: "

@@ -18,11 +18,11 @@ from rljob_api.protocol import READ_TOKEN_VARIABLE, TOKEN_VARIABLE, Assignment
 from rljob_api.validation import parse_job
 from rljob_worker.generation.http import client_session, listening
 from rljob_worker.generation.server import run_server
-from rljob_worker.machine import die_with_parent
 from rljob_worker.modeling.loading import named_weights
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
 from rljob_worker.rollouts.fleet.members import Members, Release
-from rljob_worker.supervisor.logs import Redactor, set_up_logging
+from rljob_worker.runtime.logs import Redactor, set_up_logging
+from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.weights.publishing import spool
 from rljob_worker.weights.staging import Staging, Version
 from tests.support.cluster.processes import free_ports

@@ -8,10 +8,10 @@ import torch
 
 from rljob_api.allocation import Call
 from rljob_api.spec import RLJobSpec
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.stats import Stats
 from rljob_worker.engines.base import Loss
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
-from rljob_worker.stats import Stats
 
 
 class ModelCalls(Protocol):

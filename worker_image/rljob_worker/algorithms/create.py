@@ -13,10 +13,10 @@ from rljob_worker.algorithms.online_dpo import OnlineDpo
 from rljob_worker.algorithms.ppo import Ppo
 from rljob_worker.algorithms.reward_model import RewardModel
 from rljob_worker.algorithms.sft import Sft
+from rljob_worker.core.stats import Stats
 from rljob_worker.data.values import as_on_a_cluster
-from rljob_worker.models import Models
-from rljob_worker.stats import Stats
-from rljob_worker.user_code import describe_error, load_attribute
+from rljob_worker.replicas.models import Models
+from rljob_worker.runtime.user_code import describe_error, load_attribute
 
 BUILT_IN: dict[str, type[Algorithm]] = {
     "sft": Sft,

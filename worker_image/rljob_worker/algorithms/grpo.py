@@ -6,7 +6,7 @@ from torch import Tensor
 from rljob_worker.algorithms.base import ModelCalls
 from rljob_worker.algorithms.policy_gradient import PolicyGradient
 from rljob_worker.algorithms.terms import centred, spread_of
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 
 
 class Grpo(PolicyGradient):

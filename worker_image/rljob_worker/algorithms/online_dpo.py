@@ -5,7 +5,7 @@ from dataclasses import replace
 from rljob_worker.algorithms.base import ModelCalls, Update
 from rljob_worker.algorithms.dpo import Dpo
 from rljob_worker.algorithms.terms import kl_estimate
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 
 

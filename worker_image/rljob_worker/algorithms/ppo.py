@@ -8,7 +8,7 @@ from torch import Tensor
 from rljob_worker.algorithms.base import ModelCalls, Update
 from rljob_worker.algorithms.policy_gradient import PolicyGradient
 from rljob_worker.algorithms.terms import whitened
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rljob_worker.algorithms.base import Algorithm, Update
 from rljob_worker.algorithms.terms import token_mean_weights
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs, Wants
 
 

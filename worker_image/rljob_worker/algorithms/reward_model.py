@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rljob_worker.algorithms.preference import Preference
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rljob_worker.algorithms.base import Algorithm, ModelCalls, Update
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs, Wants
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 
 # exp() of more than this overflows on the way to a gradient.
 _MAX_LOG_RATIO = 20.0

@@ -11,7 +11,7 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import Message
 from rljob_worker.output.record import CHECKPOINTS
 from rljob_worker.output.store import Store
-from rljob_worker.weights.manifest import FileEntry
+from rljob_worker.weights.inventory import FileEntry
 
 FORMAT_VERSION = 1
 COMMIT = "checkpoint.json"

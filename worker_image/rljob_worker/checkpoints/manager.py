@@ -20,8 +20,8 @@ from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors
 from rljob_worker.engines.base import Engine
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.store import Store, usable
-from rljob_worker.ranks import TIMEOUT, Ranks
-from rljob_worker.reporting import Reporter
+from rljob_worker.runtime.ranks import TIMEOUT, Ranks
+from rljob_worker.runtime.reporting import Reporter
 
 log = logging.getLogger(__name__)
 

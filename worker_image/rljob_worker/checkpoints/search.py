@@ -7,8 +7,8 @@ from rljob_api.spec.checkpoint import ResumeFrom
 from rljob_worker.checkpoints.catalog import Checkpoint, Damaged, list_checkpoints
 from rljob_worker.output.record import CHECKPOINTS
 from rljob_worker.output.store import Store
-from rljob_worker.ranks import Ranks
-from rljob_worker.reporting import Reporter
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
 
 
 @dataclass

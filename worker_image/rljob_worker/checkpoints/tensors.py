@@ -13,13 +13,13 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from rljob_api.errors import UserError
 from rljob_worker.checkpoints.snapshot import Snapshot
 from rljob_worker.output.store import Store
-from rljob_worker.weights.manifest import Checksum, FileEntry
+from rljob_worker.weights.inventory import Checksum, FileEntry
 
-Progress = Callable[[], None]
+SignOfLife = Callable[[], None]
 
 
 class _HashingStream(io.RawIOBase):
-    def __init__(self, file: BinaryIO, progress: Progress) -> None:
+    def __init__(self, file: BinaryIO, progress: SignOfLife) -> None:
         self._file, self._progress = file, progress
         self.checksum = Checksum()
         self.error: Exception | None = None
@@ -45,7 +45,7 @@ class _HashingStream(io.RawIOBase):
 class Files(FileSystem):
     """One checkpoint's folder. torch names the files in it relative to the path `.`."""
 
-    def __init__(self, store: Store, progress: Progress) -> None:
+    def __init__(self, store: Store, progress: SignOfLife) -> None:
         self._store, self._progress = store, progress
         self.digests: dict[str, FileEntry] = {}
 

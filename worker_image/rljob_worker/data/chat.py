@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
+from rljob_worker.core.records import Conversation, Row
 from rljob_worker.data.conversations import LOSS_FLAGS, has_loss
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import further_keys, lost_in_template
@@ -12,7 +13,6 @@ from rljob_worker.data.problems import BadRow
 from rljob_worker.data.template import Template
 from rljob_worker.data.tools import function_of, unread_keys
 from rljob_worker.data.values import as_flag, common_length
-from rljob_worker.records import Conversation, Row
 
 _STAND_IN, _RESULT = "\ue000turn\ue001", "ResultStandIn"
 _STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}

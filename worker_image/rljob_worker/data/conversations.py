@@ -5,10 +5,10 @@ import re
 from itertools import takewhile
 from typing import Any
 
+from rljob_worker.core.records import Conversation, Text
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.tools import AS_TEXT, call_turn
 from rljob_worker.data.values import as_flag, as_text, by_lower_case, common_length, structured
-from rljob_worker.records import Conversation, Text
 
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {

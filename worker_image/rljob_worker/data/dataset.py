@@ -14,10 +14,10 @@ from typing import Any
 
 import filelock
 
+from rljob_worker.core.records import Example, Row, Tokens
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.rows import Progress
-from rljob_worker.records import Example, Row, Tokens
+from rljob_worker.data.rows import ReportActivity
 
 CACHE_VARIABLE = "RLJOB_DATA_CACHE"
 FILES = ("examples", "offsets", "counts", "warnings")
@@ -85,7 +85,7 @@ def cache_root() -> Path:
     return root
 
 
-def cached_folder(key: str, fill: Callable[[Path], None], progress: Progress) -> Path:
+def cached_folder(key: str, fill: Callable[[Path], None], progress: ReportActivity) -> Path:
     """One process fills the folder while any others wait. A later run finds it there."""
     root = cache_root()
     folder, lock = root / key, filelock.FileLock(root / f"{key}.lock")

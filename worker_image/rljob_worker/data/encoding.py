@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rljob_api.spec.data import DataSpec
+from rljob_worker.core.records import Row, Text, Tokens
 from rljob_worker.data.chat import Chat, Span
 from rljob_worker.data.conversations import as_plain_text, as_turns
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.template import job_template
 from rljob_worker.data.tools import tools_of
 from rljob_worker.data.values import as_on_a_cluster, by_lower_case, common_length
-from rljob_worker.records import Row, Text, Tokens
 
 # A key of tokenizer_config.json: how the job that produced this model wrote its rows.
 FORMAT_KEY = "rljob_row_format"

@@ -12,8 +12,8 @@ from rljob_worker.data.files import Records
 from rljob_worker.data.parquet_file import check_size
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.values import ArrowRecord, plain
-from rljob_worker.hub import outage_behind, outage_now
-from rljob_worker.outages import wait_out
+from rljob_worker.runtime.hub import outage_behind, outage_now
+from rljob_worker.runtime.outages import wait_out
 
 _ROWS_AT_ONCE = 10_000
 _REFUSALS = (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError)

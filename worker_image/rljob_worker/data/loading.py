@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.core.records import Example, Row, Tokens
 from rljob_worker.data.conversations import as_plain_text
 from rljob_worker.data.dataset import Dataset, cached_folder, write_dataset
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder, record_format
 from rljob_worker.data.problems import BadRow, DataError
-from rljob_worker.data.rows import Progress, Rows, check_answers, no_progress
+from rljob_worker.data.rows import ReportActivity, Rows, check_answers, no_progress
 from rljob_worker.data.schedule import left_out_of_epoch
 from rljob_worker.data.shapes import replies_of
 from rljob_worker.data.sources import Source, sources_of
 from rljob_worker.data.template import job_template
-from rljob_worker.records import Example, Row, Tokens
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def load_data(
     spec: RLJobSpec,
     tokenizer: Any,
     context_length: int | None,
-    progress: Progress = no_progress,
+    progress: ReportActivity = no_progress,
     warn: Callable[[str], None] = log.warning,
 ) -> Data:
     """Also records the job's row format in the tokenizer, for a later job that uses the result as a reward."""
@@ -89,7 +89,7 @@ def _token_limit(spec: RLJobSpec, context_length: int | None) -> int | None:
 
 
 class _Tokenizing:
-    def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: Progress) -> None:
+    def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: ReportActivity) -> None:
         self._limit, self._progress = limit, progress
         self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
         self._spec, self._tokenizer = spec, tokenizer

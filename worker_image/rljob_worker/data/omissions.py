@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rljob_worker.core.records import Row
 from rljob_worker.data.conversations import LOSS_FLAGS, as_plain_text, is_request
 from rljob_worker.data.tools import function_of
 from rljob_worker.data.values import as_flag, by_lower_case, structured
-from rljob_worker.records import Row
 
 _OTHER_TEMPLATE = "Set data.chatTemplate to one that keeps it."
 # Templates rewrite these, and the space around them.

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.core.records import Row
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
@@ -18,11 +19,10 @@ from rljob_worker.data.shapes import Shapes, as_understood, replies_of
 from rljob_worker.data.sources import Source
 from rljob_worker.data.tools import AS_TEXT
 from rljob_worker.data.values import as_flag, by_lower_case
-from rljob_worker.records import Row
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
+ReportActivity = Callable[[str], None]
 _MAX_WARNINGS = 5
 _MAX_COLUMNS = 1000
 _FILE_NAME = re.compile(r"\S+\.(txt|md|jinja2?|j2|prompt)")
@@ -35,7 +35,7 @@ def no_progress(activity: str) -> None:
 class Rows:
     """Every row has every column of every source, as None where it had none, which is what TRL's functions expect."""
 
-    def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: Progress = no_progress) -> None:
+    def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: ReportActivity = no_progress) -> None:
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
         self.first_bad: str | None = None
@@ -77,7 +77,7 @@ class Rows:
         if self.counts["bad"] <= _MAX_WARNINGS:
             log.warning("Dropped %s: %s", where, problem)
 
-    def _read(self, source: Source, spec: RLJobSpec, progress: Progress) -> None:
+    def _read(self, source: Source, spec: RLJobSpec, progress: ReportActivity) -> None:
         algorithm = spec.algorithm
         shapes = Shapes(
             spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel", self.notes.add

@@ -4,8 +4,8 @@ import math
 from dataclasses import replace
 
 from rljob_api.spec import RLJobSpec
+from rljob_worker.core.records import Example, derive_seed
 from rljob_worker.data.dataset import Dataset
-from rljob_worker.records import Example, derive_seed
 
 _ROUNDS = 6
 

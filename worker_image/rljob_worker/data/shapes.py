@@ -8,11 +8,11 @@ from typing import Any
 from rljob_api.errors import suggest
 from rljob_api.spec.algorithm import RowKind
 from rljob_api.spec.data import TEMPLATE_PART, TEXT_COLUMNS, DataSpec
+from rljob_worker.core.records import Row, Text
 from rljob_worker.data import conversations
 from rljob_worker.data.conversations import as_text_or_conversation, as_turns
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.values import ArrowRecord, as_text, by_lower_case, look_up, structured
-from rljob_worker.records import Row, Text
 
 # The names that each of our columns goes by, in order of preference.
 _NAMES = {

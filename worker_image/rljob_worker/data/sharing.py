@@ -10,9 +10,9 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.data.dataset import FILES, Dataset, cache_root, cached_folder
 from rljob_worker.data.encoding import FORMAT_KEY
 from rljob_worker.data.loading import Data, load_data
-from rljob_worker.downloads import downloading
-from rljob_worker.ranks import Ranks
-from rljob_worker.reporting import Reporter
+from rljob_worker.runtime.downloads import downloading
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
 
 _CHUNK_BYTES = 16 << 20
 

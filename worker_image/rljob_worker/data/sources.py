@@ -18,7 +18,7 @@ from rljob_api.spec.data import SUFFIXES, DataSource, DataSpec
 from rljob_worker.data.files import Records, read_file
 from rljob_worker.data.problems import DataError
 from rljob_worker.data.shapes import KNOWN_COLUMNS
-from rljob_worker.outages import may_pass, wait_out
+from rljob_worker.runtime.outages import may_pass, wait_out
 
 Role = Literal["train", "eval"]
 

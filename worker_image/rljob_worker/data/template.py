@@ -11,11 +11,11 @@ import jinja2
 
 from rljob_api.errors import suggest
 from rljob_api.spec.data import DataSpec
+from rljob_worker.core.records import Conversation, Row
 from rljob_worker.data.conversations import ALL_PARTS, with_parallel_calls
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.tools import AS_TEXT, Item, calls_of, function_of, tools_of, with_text_arguments, wrapped
 from rljob_worker.data.values import by_lower_case, structured
-from rljob_worker.records import Conversation, Row
 
 # For conversations on a model that has no template.
 PLAIN_TEMPLATE = (

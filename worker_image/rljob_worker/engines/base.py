@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from rljob_api.plan import Replica
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Head, Outputs, Wants
 
 # The loss of any part of a batch, as a weighted sum: the parts' losses add up to the whole's.

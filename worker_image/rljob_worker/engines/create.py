@@ -13,7 +13,7 @@ from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.native.engine import TorchEngine
 from rljob_worker.engines.stage import can_be_cut
 from rljob_worker.engines.tensor_plan import tensor_plan
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 
 _LOG = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from rljob_api.allocation import Layout
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 
 Dimension = Literal["pipeline", "data", "tensor"]
 

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from rljob_api.dimensions import Dimensions
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.engines.base import EngineConfig, Loss, TrainResult
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.offload import Offloaded
-from rljob_worker.engines.progress import Progress
 from rljob_worker.engines.stage import stages_of_modules
+from rljob_worker.engines.update_counter import UpdateCounter
 from rljob_worker.engines.work import LayOut, Work, share_out
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import can_pack, compute_dtype
@@ -40,7 +40,7 @@ class ParallelEngine(ABC):
         self._spec, self._trained = config.replica.model, config.replica.trained
         self._device = grid.ranks.device
         self._dtype = compute_dtype("float32" if config.replica.backend == "mock" else self._spec.dtype, self._device)
-        self._progress = Progress(scales=self._dtype == torch.float16)
+        self._counter = UpdateCounter(scales=self._dtype == torch.float16)
         self._sizes = Dimensions.read(blueprint.model_config.to_dict())
         self._packed = can_pack(blueprint.model_config)
         self._lay_out: LayOut = pack if self._packed else partial(pad, switch=switch_of(blueprint.model_config))
@@ -95,7 +95,7 @@ class ParallelEngine(ABC):
         updated = math.isfinite(grad_norm)
         outputs, total, operations = work.gather(self._sizes)
         if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
-            self._progress.record(updated)
+            self._counter.record(updated)
         # A backward pass costs a forward pass for the inputs' gradients, and another for the weights'.
         return TrainResult(total, outputs, grad_norm, updated, operations * (2 if self._spec.lora else 3))
 
@@ -134,13 +134,13 @@ class ParallelEngine(ABC):
     def state(self) -> dict[str, Any]:
         """The same keys and whole shapes on every backend, so that a checkpoint loads into any other."""
         state = {f"{kind}.{name}": self._saved(name, kind) for name in self._trained_names() for kind in KINDS}
-        return state | {"progress": self._progress.as_tensor()}
+        return state | {"progress": self._counter.as_tensor()}
 
     def load_state(self, state: dict[str, Any]) -> None:
         for name in self._trained_names():
             for kind in KINDS:
                 self._restore(name, kind, state[f"{kind}.{name}"])
-        self._progress.load(state["progress"])
+        self._counter.load(state["progress"])
         self._publish()
 
     def adapters_off(self) -> AbstractContextManager[None]:

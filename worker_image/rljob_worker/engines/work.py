@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from rljob_api.dimensions import Dimensions
-from rljob_worker.batch import Batch
-from rljob_worker.devices import upload
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Tokens
 from rljob_worker.engines.base import EngineConfig, Loss
 from rljob_worker.engines.grid import Grid
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs, Wants
 from rljob_worker.modeling.packing import Pack, pack
 from rljob_worker.modeling.splitting import MicroBatch, join, split
-from rljob_worker.records import Tokens
+from rljob_worker.runtime.devices import upload
 
 LayOut = Callable[[Batch, Head], Pack]
 

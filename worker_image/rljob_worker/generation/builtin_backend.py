@@ -9,10 +9,10 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from rljob_worker.channel import Channel
 from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.base import Completion, Request
-from rljob_worker.machine import die_with_parent
+from rljob_worker.runtime.channel import Channel
+from rljob_worker.runtime.machine import die_with_parent
 
 
 class BuiltinBackend:

@@ -13,7 +13,7 @@ from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.modeling.leaves import send_warnings_to
-from rljob_worker.ranks import Ranks
+from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.shards import read_shards
 
 _log = logging.getLogger(__name__)

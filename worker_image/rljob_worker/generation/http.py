@@ -7,7 +7,7 @@ import aiohttp
 from aiohttp import web
 
 from rljob_worker.generation.messages import MAX_BODY_BYTES
-from rljob_worker.supervisor.auth import auth_headers, token_middleware
+from rljob_worker.runtime.auth import auth_headers, token_middleware
 
 _MAX_SILENCE_SECONDS = 20.0
 _LAST_REPLIES_SECONDS = 2.0

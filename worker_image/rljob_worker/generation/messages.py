@@ -4,7 +4,7 @@ from pydantic import Field
 
 from rljob_api.protocol import Message
 from rljob_worker.generation.base import Completion, Request
-from rljob_worker.weights.manifest import Manifest
+from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.staging import Version
 
 STATE_ROUTE = "/state"  # GET: a ServerState
@@ -28,7 +28,7 @@ class ServerState(Message):
 
 class Fetch(Message):
     version: Version
-    manifest: Manifest
+    inventory: Inventory
     source: str | None = Field(None, max_length=512)  # a worker's `host:port`; None is the job's storage
 
 

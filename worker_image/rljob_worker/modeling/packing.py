@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rljob_worker.batch import Batch
-from rljob_worker.devices import upload
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.attention import Segments
 from rljob_worker.modeling.outputs import Head
 from rljob_worker.modeling.paths import Run, paths_of, places
+from rljob_worker.runtime.devices import upload
 
 
 @dataclass(frozen=True)

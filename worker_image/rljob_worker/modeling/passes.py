@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rljob_worker.devices import upload
 from rljob_worker.modeling.paths import Path, Run, paths_of, places, section
+from rljob_worker.runtime.devices import upload
 
 # A shorter prefix does not repay a pass over all its readers. It is laid before their own keys while the kernel runs.
 SHORTEST_SHARED = 64

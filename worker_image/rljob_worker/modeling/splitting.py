@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs
 from rljob_worker.modeling.packing import common_prefix, model_inputs
 

@@ -4,7 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,19 +13,19 @@ from torch import Tensor
 
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.output.export import Exporter
 from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
-from rljob_worker.output.record import REHEARSAL, Claim, JobRecord
+from rljob_worker.output.record import REHEARSAL, JobRecord, Ownership
 from rljob_worker.output.step_files import StepFiles, json_line
 from rljob_worker.output.store import Store, sync_to_disk, usable
-from rljob_worker.ranks import Ranks
-from rljob_worker.reporting import Reporter
-from rljob_worker.supervisor.state import REHEARSAL_NOTE
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import REHEARSAL_NOTE, Reporter
 from rljob_worker.weights.files import CONFIG
 
 log = logging.getLogger(__name__)
 
 _STAGING = ".staging-"
+
+WriteModel = Callable[[Path, Iterable[tuple[str, Tensor]]], None]
 
 
 class OutputFolder:
@@ -36,15 +36,15 @@ class OutputFolder:
         self._step_files: StepFiles | None = None
         with usable("spec.storage", assignment.output):
             self.store = Store(assignment.output)
-            self._claim = self._take_over(spec) if ranks.is_first else None
+            self._ownership = self._take_over(spec) if ranks.is_first else None
         self.history = self.store  # where the lines of the steps before a restored one are
-        self._record = ranks.broadcast(self._claim.record if self._claim else None)
+        self._record = ranks.broadcast(self._ownership.record if self._ownership else None)
 
     @property
     def record(self) -> JobRecord:
         """Up to date on rank 0. Other ranks have it as it was when this attempt began."""
         assert self._record
-        return self._claim.record if self._claim else self._record
+        return self._ownership.record if self._ownership else self._record
 
     @property
     def how_to_start_over(self) -> str:
@@ -53,14 +53,14 @@ class OutputFolder:
         return f"To train from the start instead, {way}."
 
     def update_record(self, **fields: Any) -> None:
-        if self._claim:
-            self._claim.update(**fields)
+        if self._ownership:
+            self._ownership.update(**fields)
 
     def start_after(self, step: int) -> None:
         """Drops the lines of steps after a restored one, since they will be run again."""
-        if self._claim:
-            self._claim.check()
-            self._step_files = StepFiles(self.store, self._claim, live_folder(self._assignment), self.history, step)
+        if self._ownership:
+            self._ownership.check()
+            self._step_files = StepFiles(self.store, self._ownership, live_folder(self._assignment), self.history, step)
 
     def log_step(self, metrics_line: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
         if self._step_files:
@@ -69,15 +69,15 @@ class OutputFolder:
 
     def sync(self) -> None:
         """Makes the logged lines durable, and raises if another attempt has taken over. From any thread."""
-        if self._claim:
-            self._claim.check()
+        if self._ownership:
+            self._ownership.check()
         if self._step_files:
             self._step_files.sync()
 
     def write_lines(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
         """Replaces a JSON Lines file."""
-        if self._claim:
-            self._claim.check()
+        if self._ownership:
+            self._ownership.check()
             with self.store.writing(name) as file:
                 file.writelines(map(json_line, rows))
 
@@ -90,15 +90,15 @@ class OutputFolder:
             if (staging / name).exists():
                 self._publish(staging, name)
 
-    def export(self, name: str, weights: Iterable[tuple[str, Tensor]], exporter: Exporter | None) -> None:
-        """A collective. Only rank 0 needs an exporter."""
+    def export(self, name: str, weights: Iterable[tuple[str, Tensor]], write: WriteModel | None) -> None:
+        """A collective. Only rank 0 needs `write`."""
         self._reporter.progress(f"writing {name}")
-        if self._claim:
-            assert exporter
+        if self._ownership:
+            assert write
             with self.local_file(name) as target:
                 target.mkdir()
-                exporter.write(target, self._with_progress(weights))
-                self._claim.check()
+                write(target, self._with_progress(weights))
+                self._ownership.check()
             log.info("wrote %s/%s", self.store.location, name)
         else:
             deque(weights, maxlen=0)  # gathering them takes every rank
@@ -112,14 +112,14 @@ class OutputFolder:
         if self._step_files:
             self._step_files.close()
 
-    def _take_over(self, spec: RLJobSpec) -> Claim:
-        claim = Claim(self.store, self._assignment, spec)
+    def _take_over(self, spec: RLJobSpec) -> Ownership:
+        ownership = Ownership(self.store, self._assignment, spec)
         for name in self.store.children():
             if name.startswith(_STAGING) or (name.startswith(".") and name.endswith(".partial")):
                 self.store.remove(name)
         if spec.rehearsal:
             self.store.write(REHEARSAL, f"{REHEARSAL_NOTE}\n".encode())
-        return claim
+        return ownership
 
     def _with_progress(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for entry in weights:

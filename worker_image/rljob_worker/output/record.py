@@ -10,9 +10,9 @@ from pydantic import Field, ValidationError
 from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment, Message
 from rljob_api.spec import RLJobSpec
+from rljob_worker.output.inputs import Change, Inputs
 from rljob_worker.output.lines import METRICS, SAMPLES
 from rljob_worker.output.store import Store
-from rljob_worker.provenance.inputs import Change, Inputs
 
 RECORD = "job.json"
 MODEL = "model"
@@ -54,7 +54,7 @@ def refuse_foreign_files(store: Store, names: Collection[str] = RESULTS) -> None
         raise UserError(message, "OutputInUse")
 
 
-class Claim:
+class Ownership:
     """The right to write a folder. Another job never gets it, and a later attempt takes it from an earlier one.
 
     An attempt on a node that was given up for dead may still be running. It asks before it changes anything shared.

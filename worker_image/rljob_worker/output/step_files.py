@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rljob_worker.output.lines import METRICS, SAMPLES, whole_lines
-from rljob_worker.output.record import Claim
+from rljob_worker.output.record import Ownership
 from rljob_worker.output.store import Store
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _UPLOAD_TIME_SHARE = 0.05
 
 
 class StepFiles:
-    def __init__(self, store: Store, claim: Claim, live: Path, history: Store, step: int) -> None:
+    def __init__(self, store: Store, claim: Ownership, live: Path, history: Store, step: int) -> None:
         """Starts from `history`'s lines up to a step."""
         self._store, self._claim, self._live = store, claim, Store(str(live))
         self._files: dict[str, BinaryIO] = {}

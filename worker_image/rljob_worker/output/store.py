@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from rljob_api.errors import UserError
-from rljob_worker.weights.manifest import Checksum, FileEntry
+from rljob_worker.weights.inventory import Checksum, FileEntry
 
 CHUNK_BYTES = 8 << 20
 

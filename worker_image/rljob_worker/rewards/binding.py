@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rljob_api.errors import suggest
-from rljob_worker.rewards.outcome import Misuse
+from rljob_worker.rewards.grade import Misuse
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from rljob_api.errors import UserError
-from rljob_worker.machine import die_with_parent
-from rljob_worker.pinned_code import pin, pinned
-from rljob_worker.rewards.outcome import Misuse
-from rljob_worker.user_code import describe_error
+from rljob_worker.rewards.grade import Misuse
+from rljob_worker.runtime.machine import die_with_parent
+from rljob_worker.runtime.pinned_code import pin, pinned
+from rljob_worker.runtime.user_code import describe_error
 
 _WATCH_SECONDS = 0.05
 
@@ -87,7 +87,7 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
     async def answer(request: dict[str, Any]) -> None:
         reply: dict[str, Any]
         try:
-            reply = {"outcomes": [vars(outcome) for outcome in await scorer(request["row"], request["samples"])]}
+            reply = {"grades": [vars(grade) for grade in await scorer(request["row"], request["samples"])]}
         except Misuse as error:
             reply = {"misuse": str(error)}
         except BaseException as error:

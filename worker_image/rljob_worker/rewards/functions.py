@@ -12,8 +12,8 @@ from typing import Any
 
 from rljob_worker.data.values import as_on_a_cluster, by_lower_case, structured
 from rljob_worker.rewards.binding import TRL, VERL, Binding, Parameters
-from rljob_worker.rewards.outcome import Misuse, Outcome, finite_numbers, outcome_of, outcomes_of
-from rljob_worker.user_code import describe_error, load_attribute
+from rljob_worker.rewards.grade import Grade, Misuse, finite_numbers, grade_of, grades_of
+from rljob_worker.runtime.user_code import describe_error, load_attribute
 
 
 @dataclass(frozen=True)
@@ -49,31 +49,31 @@ class UserFunction:
         self.per_completion = self._convention is VERL
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
-    async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
+    async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:
         if self.per_completion:
-            outcomes = [outcome_of(await self._call(self._offered(row, [sample], {}))) for sample in samples]
+            grades = [grade_of(await self._call(self._offered(row, [sample], {}))) for sample in samples]
         else:
-            outcomes = await self._call_on_group(row, samples)
+            grades = await self._call_on_group(row, samples)
         if self._convention is TRL:
-            return outcomes
+            return grades
         # Only TRL gives None a meaning.
-        return [Outcome(error="it returned None, not a number") if each == Outcome() else each for each in outcomes]
+        return [Grade(error="it returned None, not a number") if each == Grade() else each for each in grades]
 
     def check(self, row: dict[str, Any]) -> None:
         """Raises Misuse if the function needs something that this row cannot give."""
         self._binding.arguments(self._offered(row, [{"text": "", "token_ids": [], "step": 0}], {}))
 
-    async def _call_on_group(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
+    async def _call_on_group(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:
         logged: dict[str, list[Any]] = {}
         result = await self._call(self._offered(row, samples, logged))
         if hasattr(result, "tolist"):
             result = result.tolist()
         elif isinstance(result, Iterable) and not isinstance(result, str | dict):
             result = list(result)
-        outcomes = outcomes_of(result, len(samples))
-        for index, outcome in enumerate(outcomes):
-            outcome.details.update(finite_numbers({k: v[index] for k, v in logged.items() if index < len(v)}))
-        return outcomes
+        grades = grades_of(result, len(samples))
+        for index, grade in enumerate(grades):
+            grade.details.update(finite_numbers({k: v[index] for k, v in logged.items() if index < len(v)}))
+        return grades
 
     def _offered(
         self, row: dict[str, Any], samples: list[dict[str, Any]], logged: dict[str, list[Any]]

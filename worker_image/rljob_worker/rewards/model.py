@@ -5,26 +5,32 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from torch import Tensor
 
 from rljob_api.errors import UserError, suggest
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.batch import Batch
+from rljob_worker.core.batch import Batch
+from rljob_worker.core.records import Group, Row, Tokens
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder
 from rljob_worker.data.problems import BadRow
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
-from rljob_worker.models import Models
-from rljob_worker.records import Group, Row, Tokens
 
 
-def score_with_models(groups: Sequence[Group], specs: Sequence[RewardSpec], models: Models) -> list[Group]:
+class RewardModels(Protocol):
+    def folder_of(self, reward: str) -> Path: ...
+
+    def score(self, reward: str, batch: Batch) -> Tensor: ...
+
+
+def score_with_models(groups: Sequence[Group], specs: Sequence[RewardSpec], models: RewardModels) -> list[Group]:
     """The groups with their `model` rewards added. A collective."""
     scored = list(groups)
     for index, spec in enumerate(specs):
         if spec.type == "model" and scored:
             field = f"spec.rewards[{index}]"
-            reader = _reader(models.rewards[spec.key].folder, spec.label, spec.trust_remote_code, field)
+            reader = _reader(models.folder_of(spec.key), spec.label, spec.trust_remote_code, field)
             batch = Batch.of([[reader.tokens(g.example.row, s.text) for s in g.samples] for g in scored])
             rewards = iter(reader.rewards(models.score(spec.key, batch)))
             scored = [

@@ -8,13 +8,13 @@ from contextlib import suppress
 from typing import Any
 
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.machine import usable_cpus
-from rljob_worker.pinned_code import edited
-from rljob_worker.records import Row, Sample
+from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.functions import Job
+from rljob_worker.rewards.grade import Grade, Misuse
 from rljob_worker.rewards.notices import ErrorNotices
-from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.process import Lost, RewardProcess
+from rljob_worker.runtime.machine import usable_cpus
+from rljob_worker.runtime.pinned_code import edited
 
 CONCURRENT_REQUESTS = 32
 _MAX_PROCESSES = 4
@@ -49,21 +49,21 @@ class ProcessPool:
             self._shared = None
         return kind
 
-    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
+    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         if (await self.start())["per_completion"]:
             return await self._one_by_one(row, samples)
-        outcomes, error = await self._call(row, samples)
+        grades, error = await self._call(row, samples)
         if error is None or len(samples) == 1:
-            return outcomes
+            return grades
         # So that one completion that breaks the function does not cost the others their rewards.
-        outcomes = await self._one_by_one(row, samples)
-        if not any(outcome.error for outcome in outcomes) and self._notices.is_news(error):
+        grades = await self._one_by_one(row, samples)
+        if not any(grade.error for grade in grades) and self._notices.is_news(error):
             self._warn(f"failed on the group of {row.where}: {error}. It scored the completions one by one.")
-        return outcomes
+        return grades
 
-    async def _one_by_one(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
+    async def _one_by_one(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         results = await asyncio.gather(*(self._call(row, [sample]) for sample in samples))
-        return [outcomes[0] for outcomes, _ in results]
+        return [grades[0] for grades, _ in results]
 
     def close(self) -> None:
         self._closed = True
@@ -72,15 +72,15 @@ class ProcessPool:
         for process in self._processes:
             process.close()
 
-    async def _call(self, row: Row, samples: Sequence[Sample]) -> tuple[list[Outcome], str | None]:
+    async def _call(self, row: Row, samples: Sequence[Sample]) -> tuple[list[Grade], str | None]:
         described = [{"text": s.text, "token_ids": s.token_ids, "step": max(s.versions, default=0)} for s in samples]
         try:
             reply = await self._send({"row": vars(row), "samples": described})
         except Lost as lost:
             reply = {"error": str(lost)}
         if "error" in reply:
-            return [Outcome(error=reply["error"])] * len(samples), reply["error"]
-        return [Outcome(**fields) for fields in reply["outcomes"]], None
+            return [Grade(error=reply["error"])] * len(samples), reply["error"]
+        return [Grade(**fields) for fields in reply["grades"]], None
 
     async def _send(self, request: dict[str, Any]) -> dict[str, Any]:
         if self._shared:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 from rljob_api.errors import UserError
-from rljob_worker.pinned_code import pin, pinned
-from rljob_worker.rewards.outcome import Misuse
+from rljob_worker.rewards.grade import Misuse
+from rljob_worker.runtime.pinned_code import pin, pinned
 
 # User code may load a model when it is imported.
 _START_SECONDS = 600

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.records import Row, Sample
+from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.functions import Job
+from rljob_worker.rewards.grade import Grade, Misuse
 from rljob_worker.rewards.notices import ErrorNotices
-from rljob_worker.rewards.outcome import Misuse, Outcome
 from rljob_worker.rewards.pool import ProcessPool
 from rljob_worker.rewards.total import error_key
 
@@ -25,7 +25,7 @@ _MAX_FAILED_GROUPS_AT_START = 2
 class _Scorer(Protocol):
     async def start(self) -> Any: ...
 
-    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]: ...
+    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]: ...
 
     def close(self) -> None: ...
 
@@ -54,15 +54,15 @@ class _Rule:
         except Misuse as error:
             raise UserError(f"{self._title}: {error}", "InvalidReward") from None
 
-    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
+    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         with self.explained():
             return await self.scorer.score(row, samples)
 
-    def account(self, row: Row, outcomes: Sequence[Outcome]) -> None:
+    def account(self, row: Row, grades: Sequence[Grade]) -> None:
         """Warns of errors, and raises when they persist."""
-        errors = [outcome.error for outcome in outcomes if outcome.error]
-        self._has_worked |= len(errors) < len(outcomes)
-        self._failed_groups = self._failed_groups + 1 if len(errors) == len(outcomes) else 0
+        errors = [grade.error for grade in grades if grade.error]
+        self._has_worked |= len(errors) < len(grades)
+        self._failed_groups = self._failed_groups + 1 if len(errors) == len(grades) else 0
         if not errors:
             return
         failed = f"{self._title} failed on {row.where or f'row {row.id}'}"
@@ -98,24 +98,24 @@ class RuleRewards:
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, float | None]]:
         """Each sample's rewards by name. Names with a slash are for the log: KEY/error, and a reward's own numbers."""
-        outcomes = await self.outcomes(row, samples)
+        grades = await self.grades(row, samples)
         for rule in self._rules:
-            rule.account(row, [sample[rule.spec.key] for sample in outcomes])
-        return [self.flatten(sample) for sample in outcomes]
+            rule.account(row, [sample[rule.spec.key] for sample in grades])
+        return [self.flatten(sample) for sample in grades]
 
-    async def outcomes(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, Outcome]]:
+    async def grades(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, Grade]]:
         """The same with the errors' causes, which are left to the caller to report."""
         found = await asyncio.gather(*(rule.score(row, samples) for rule in self._rules))
-        by_key = {rule.spec.key: outcomes for rule, outcomes in zip(self._rules, found, strict=True)}
-        return [{key: outcomes[index] for key, outcomes in by_key.items()} for index in range(len(samples))]
+        by_key = {rule.spec.key: grades for rule, grades in zip(self._rules, found, strict=True)}
+        return [{key: grades[index] for key, grades in by_key.items()} for index in range(len(samples))]
 
-    def flatten(self, outcomes: dict[str, Outcome]) -> dict[str, float | None]:
+    def flatten(self, grades: dict[str, Grade]) -> dict[str, float | None]:
         rewards: dict[str, float | None] = {}
         for rule in self._rules:
-            outcome = outcomes[rule.spec.key]
-            rewards[rule.spec.key] = outcome.score
-            rewards |= {f"{rule.spec.key}/{name}": value for name, value in outcome.details.items()}
-            rewards[error_key(rule.spec)] = float(outcome.error is not None)
+            grade = grades[rule.spec.key]
+            rewards[rule.spec.key] = grade.score
+            rewards |= {f"{rule.spec.key}/{name}": value for name, value in grade.details.items()}
+            rewards[error_key(rule.spec)] = float(grade.error is not None)
         return rewards
 
     async def check(self) -> None:

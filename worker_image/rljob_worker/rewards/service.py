@@ -10,10 +10,10 @@ from typing import Any
 import aiohttp
 
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.outages import may_pass
-from rljob_worker.records import Row, Sample
-from rljob_worker.rewards.outcome import Misuse, Outcome, outcomes_of
+from rljob_worker.core.records import Row, Sample
+from rljob_worker.rewards.grade import Grade, Misuse, grades_of
 from rljob_worker.rewards.pool import CONCURRENT_REQUESTS
+from rljob_worker.runtime.outages import may_pass
 
 _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.5, 60.0
 _MAX_REPLY_BYTES = 16 << 20
@@ -45,7 +45,7 @@ class RewardService:
             raise Misuse("tokenEnv names a variable that holds no token. Set it from a Secret, with env or envFrom.")
         return {"Authorization": f"Bearer {token}"}
 
-    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Outcome]:
+    async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         texts = [sample.text for sample in samples]
         body = {"prompt": row.prompt, "completions": texts, "answer": row.answer, "columns": row.columns}
         attempt = 0
@@ -55,7 +55,7 @@ class RewardService:
                     return await self._post(body, len(samples))
             except _TryAgain as failure:
                 if attempt == self._spec.retries:
-                    return [Outcome(error=f"{failure} (attempt {attempt + 1} of {attempt + 1})")] * len(samples)
+                    return [Grade(error=f"{failure} (attempt {attempt + 1} of {attempt + 1})")] * len(samples)
                 pause = max(failure.seconds, _FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(1, 1.5))
                 await asyncio.sleep(min(pause, _MAX_PAUSE_SECONDS))
                 attempt += 1
@@ -63,7 +63,7 @@ class RewardService:
     def close(self) -> None:
         """No connection outlives its request."""
 
-    async def _post(self, body: dict[str, Any], count: int) -> list[Outcome]:
+    async def _post(self, body: dict[str, Any], count: int) -> list[Grade]:
         url, timeout = self._spec.url or "", aiohttp.ClientTimeout(total=self._spec.timeout)
         try:
             async with aiohttp.request(
@@ -86,9 +86,9 @@ class RewardService:
         if may_pass(response.status):
             raise _TryAgain(answer, response.headers.get("Retry-After", ""))
         if response.status != 200:
-            return [Outcome(error=answer)] * count
+            return [Grade(error=answer)] * count
         try:
             reply = json.loads(content)
         except (ValueError, RecursionError):
             raise Misuse(f'{answer}. It must answer with JSON such as {{"rewards": [1.0, 0.0]}}.') from None
-        return outcomes_of(reply.get("rewards", reply) if isinstance(reply, dict) else reply, count)
+        return grades_of(reply.get("rewards", reply) if isinstance(reply, dict) else reply, count)

@@ -7,7 +7,7 @@ from typing import Any
 
 import math_verify
 
-from rljob_worker.rewards.outcome import Outcome
+from rljob_worker.rewards.grade import Grade
 
 # GSM8K's last line. A Markdown heading such as `#### Step 2` or `#### 2. Add them` is not one.
 _MARKED = re.compile(r"####[ \t]*([-+$(\\]*[\d.][^\n]*|\\[^\n]*)")
@@ -28,11 +28,11 @@ class MathVerifier:
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the timeouts are left to us
         _is_right(r"\frac{1}{2}", "It is $0.5$")  # the first call builds the parsers, and must not count as a hang
 
-    async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Outcome]:
+    async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:
         if row["answer"] is None:
-            return [Outcome() for _ in samples]
+            return [Grade() for _ in samples]
         accepted = row["answer"] if isinstance(row["answer"], list) else [row["answer"]]
-        return [Outcome(float(any(_is_right(str(one), sample["text"]) for one in accepted))) for sample in samples]
+        return [Grade(float(any(_is_right(str(one), sample["text"]) for one in accepted))) for sample in samples]
 
 
 def _is_right(answer: str, completion: str) -> bool:

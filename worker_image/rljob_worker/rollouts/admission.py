@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rljob_worker.core.records import Example, Group, Sample
 from rljob_worker.data.schedule import Schedule
-from rljob_worker.records import Example, Group, Sample
 
 
 @dataclass

@@ -10,11 +10,11 @@ from torch import Tensor
 from rljob_api.plan import Generation
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
+from rljob_worker.core.records import Example, Group
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.generation.base import Sampling
-from rljob_worker.ranks import Ranks
-from rljob_worker.records import Example, Group
-from rljob_worker.reporting import Reporter
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
 
 
 @dataclass(frozen=True)

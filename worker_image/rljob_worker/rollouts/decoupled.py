@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rljob_worker.core.records import Example, Group
 from rljob_worker.generation.base import Sampling
 from rljob_worker.modeling.loading import compute_dtype, load_tokenizer
-from rljob_worker.records import Example, Group
-from rljob_worker.reporting import Preempted
 from rljob_worker.rollouts.admission import Admission
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.episode_child import Setup, Status
 from rljob_worker.rollouts.episode_process import EpisodeProcess
 from rljob_worker.rollouts.fleet.members import Release
+from rljob_worker.runtime.reporting import Preempted
 from rljob_worker.weights.publishing import spool, take_part
 from rljob_worker.weights.staging import Staging, Version
 from rljob_worker.weights.transfer import StoredVersions

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rljob_worker.core.records import Example, Group, Sample, derive_seed
 from rljob_worker.generation.base import Generator, Request, Sampling
-from rljob_worker.records import Example, Group, Sample, derive_seed
 from rljob_worker.rewards.rules import RuleRewards
 
 

@@ -14,17 +14,17 @@ from typing import Any
 from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.channel import Channel
+from rljob_worker.core.records import Example, Sample
 from rljob_worker.generation.base import Sampling
 from rljob_worker.generation.http import client_session, listening
-from rljob_worker.pinned_code import Sources, pin, pinned
-from rljob_worker.records import Example, Sample
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.episode import Episodes
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
 from rljob_worker.rollouts.fleet.members import Members, Release
 from rljob_worker.rollouts.fleet.remote import join_address
-from rljob_worker.supervisor.logs import Redactor, set_up_logging
+from rljob_worker.runtime.channel import Channel
+from rljob_worker.runtime.logs import Redactor, set_up_logging
+from rljob_worker.runtime.pinned_code import Sources, pin, pinned
 from rljob_worker.weights.staging import Staging
 
 _log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from rljob_worker.core.records import Example, Sample
 from rljob_worker.generation.base import Sampling
-from rljob_worker.records import Example, Sample
-from rljob_worker.reporting import Reporter
 from rljob_worker.rollouts import episode_child
 from rljob_worker.rollouts.episode_child import Finished, Run, Setup, Status
 from rljob_worker.rollouts.fleet.members import Release
+from rljob_worker.runtime.reporting import Reporter
 
 # With -m its classes would live in `__main__`, and the two sides could not unpickle each other's.
 _PROGRAM = f"from {episode_child.__name__} import main; main()"

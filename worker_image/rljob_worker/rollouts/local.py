@@ -13,16 +13,16 @@ import torch.distributed as dist
 from rljob_api.dimensions import Dimensions
 from rljob_api.memory import resident_bytes
 from rljob_api.plan import make_plan
-from rljob_worker.devices import gpu_bytes
+from rljob_worker.core.records import derive_seed
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Generator
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.generation.external.backend import ExternalBackend
 from rljob_worker.modeling.loading import compute_dtype, load_config
-from rljob_worker.ranks import TIMEOUT
-from rljob_worker.records import derive_seed
 from rljob_worker.rollouts.base import RolloutsConfig
+from rljob_worker.runtime.devices import gpu_bytes
+from rljob_worker.runtime.ranks import TIMEOUT
 from rljob_worker.weights.publishing import spool, take_part
 from rljob_worker.weights.staging import Staging, Version
 

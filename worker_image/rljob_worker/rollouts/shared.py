@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+from rljob_worker.core.records import Example, Group
 from rljob_worker.generation.base import Sampling
 from rljob_worker.modeling.loading import load_tokenizer
-from rljob_worker.pinned_code import pin, pinned
-from rljob_worker.records import Example, Group
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.episode import Episodes
 from rljob_worker.rollouts.local import LocalBuiltin, LocalGenerator, LocalServer
+from rljob_worker.runtime.pinned_code import pin, pinned
 
 
 class SharedRollouts:

@@ -21,9 +21,9 @@ from typing import BinaryIO, NoReturn
 from rljob_api.plan import Plan
 from rljob_api.protocol import Assignment, Ending, Outcome
 from rljob_api.spec import RLJobSpec
-from rljob_worker import machine
-from rljob_worker.reporting import Reporter, StopFlag
-from rljob_worker.supervisor.logs import Redactor, set_up_logging
+from rljob_worker.runtime import machine
+from rljob_worker.runtime.logs import Redactor, set_up_logging
+from rljob_worker.runtime.reporting import Reporter, StopFlag
 from rljob_worker.supervisor.outcomes import PEER_LOST, outcome, outcome_of_error, outcome_of_exit
 from rljob_worker.supervisor.packages import install_packages
 
@@ -87,7 +87,7 @@ class Launcher:
             machine.keep_freed_memory()
             machine.keep_few_kernels()
             if self.trains:
-                importlib.import_module("rljob_worker.session")
+                importlib.import_module("rljob_worker.training.session")
 
     def _set_environment(self) -> None:
         assignment, generation = self.assignment, self.plan.generation
@@ -135,9 +135,9 @@ class Launcher:
 
         import torch
 
-        from rljob_worker.ranks import Ranks
-        from rljob_worker.session import run_trainer
+        from rljob_worker.runtime.ranks import Ranks
         from rljob_worker.supervisor.rendezvous import meet
+        from rljob_worker.training.session import run_trainer
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
         reporter.progress("waiting for the other ranks")

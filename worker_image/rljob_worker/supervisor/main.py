@@ -17,12 +17,12 @@ from rljob_api.plan import make_plan
 from rljob_api.protocol import ASSIGNMENT_VARIABLE, Assignment, Ending, Outcome, Report
 from rljob_api.spec import RLJobSpec
 from rljob_api.validation import parse_job
-from rljob_worker.reporting import StopFlag
+from rljob_worker.runtime.logs import Redactor, set_up_logging
+from rljob_worker.runtime.reporting import REHEARSAL_NOTE, StopFlag
 from rljob_worker.supervisor.launcher import DUMP_STACKS, STOP_SIGNALS, Launcher
-from rljob_worker.supervisor.logs import Redactor, set_up_logging
 from rljob_worker.supervisor.outcomes import last_words, outcome_of_error, outcome_of_exit
 from rljob_worker.supervisor.routes import Routes
-from rljob_worker.supervisor.state import REHEARSAL_NOTE, STALLED, WorkerState
+from rljob_worker.supervisor.state import STALLED, WorkerState
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from rljob_api.errors import UserError
 from rljob_api.protocol import MAX_OUTCOME_BYTES, Ending, Outcome, Report
-from rljob_worker.reporting import Preempted
-from rljob_worker.supervisor.logs import Redactor
+from rljob_worker.runtime.logs import Redactor
+from rljob_worker.runtime.reporting import Preempted
 
 PEER_LOST = "PeerLost"
 

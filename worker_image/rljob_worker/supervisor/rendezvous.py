@@ -8,7 +8,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from rljob_api.protocol import Assignment
-from rljob_worker.ranks import TIMEOUT
+from rljob_worker.runtime.ranks import TIMEOUT
 
 log = logging.getLogger(__name__)
 

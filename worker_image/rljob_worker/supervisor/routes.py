@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from rljob_api import protocol
 from rljob_worker.output.lines import METRICS, SAMPLES, last_step, live_folder, read_steps
-from rljob_worker.supervisor.auth import token_middleware
+from rljob_worker.runtime.auth import token_middleware
 from rljob_worker.supervisor.state import WorkerState
 
 _MAX_REQUEST_BYTES = 1024

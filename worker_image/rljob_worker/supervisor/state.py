@@ -5,11 +5,10 @@ from typing import Any
 
 from rljob_api.protocol import Assignment, Ending, Outcome, Report
 from rljob_api.spec.pods import PodSettings
-from rljob_worker.supervisor.logs import Redactor
+from rljob_worker.runtime.logs import Redactor
 from rljob_worker.supervisor.outcomes import outcome
 
 STALLED = "Stalled"
-REHEARSAL_NOTE = "This is a rehearsal: a few steps on tiny random models. Its model and metrics mean nothing."
 
 _MAX_WARNINGS = 16
 _MAX_TEXT_LENGTH = 500

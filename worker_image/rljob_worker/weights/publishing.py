@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from rljob_worker.weights.files import CODE_FILES, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
-from rljob_worker.weights.manifest import Manifest
+from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.shards import write_shards
 
 _MODEL_FILES = (CONFIG, GENERATION_CONFIG, CODE_FILES, *TOKENIZER_FILES)
 
 
-def spool(weights: Iterator[tuple[str, Tensor]], model: Path, folder: Path, dtype: torch.dtype) -> Manifest:
+def spool(weights: Iterator[tuple[str, Tensor]], model: Path, folder: Path, dtype: torch.dtype) -> Inventory:
     for path in {path for pattern in _MODEL_FILES for path in model.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
     return write_shards(weights, folder, dtype)

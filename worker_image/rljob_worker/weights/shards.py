@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rljob_worker.weights.manifest import BrokenWeights, Manifest, describe_file
+from rljob_worker.weights.inventory import BrokenWeights, Inventory, describe_file
 
 INDEX_FILE = "model.safetensors.index.json"
 # A shard is held in host memory while it is written.
@@ -21,8 +21,8 @@ def write_shards(
     folder: Path,
     dtype: torch.dtype | None = None,
     shard_bytes: int = SHARD_BYTES,
-) -> Manifest:
-    """`dtype` applies to floating-point tensors. The manifest also covers the files that the folder already has."""
+) -> Inventory:
+    """`dtype` applies to floating-point tensors. The inventory also covers the files that the folder already has."""
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     total_size = 0
@@ -34,19 +34,19 @@ def write_shards(
         shard.clear()
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=1))
-    manifest = Manifest.of(folder)
-    manifest.write(folder)
-    return manifest
+    inventory = Inventory.of(folder)
+    inventory.write(folder)
+    return inventory
 
 
 def read_shards(folder: Path, check: bool = True) -> Iterator[tuple[str, Tensor]]:
     """Every shard is checked before the first tensor comes, so a broken folder is never loaded in part."""
-    manifest = Manifest.read(folder)
-    names = [name for name in manifest.files if name.endswith(".safetensors")]
+    inventory = Inventory.read(folder)
+    names = [name for name in inventory.files if name.endswith(".safetensors")]
     for name in names if check else ():
         if not (folder / name).is_file():
             raise BrokenWeights(f"{folder / name} is missing.")
-        manifest.check(name, describe_file(folder / name))
+        inventory.check(name, describe_file(folder / name))
     return _tensors([folder / name for name in names])
 
 

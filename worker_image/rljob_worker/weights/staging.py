@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from rljob_worker.weights.manifest import MANIFEST_FILE
+from rljob_worker.weights.inventory import INVENTORY_FILE
 
 WEIGHTS_ROUTE = "/weights"
 
@@ -23,7 +23,7 @@ class Version(NamedTuple):
 
 
 class Staging:
-    """A folder for each version. One without a manifest is still being written, and is never served."""
+    """A folder for each version. One without an inventory is still being written, and is never served."""
 
     def __init__(self, scratch: str) -> None:
         self._root = Path(scratch).absolute() / "weights"
@@ -49,7 +49,7 @@ class Staging:
 
     async def _send(self, request: web.Request) -> web.FileResponse:
         folder, name = self._root / request.match_info["version"], request.match_info["name"]
-        if not (folder / MANIFEST_FILE).exists() or name not in (path.name for path in folder.iterdir()):
+        if not (folder / INVENTORY_FILE).exists() or name not in (path.name for path in folder.iterdir()):
             raise web.HTTPNotFound(text="This worker does not hold that version or that file.")
         self.bytes_sent += (folder / name).stat().st_size
         return web.FileResponse(folder / name)

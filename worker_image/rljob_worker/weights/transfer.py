@@ -9,26 +9,26 @@ from pathlib import Path
 import aiohttp
 import fsspec
 
-from rljob_worker.weights.manifest import CHUNK_BYTES, BrokenWeights, Checksum, Manifest
+from rljob_worker.weights.inventory import CHUNK_BYTES, BrokenWeights, Checksum, Inventory
 from rljob_worker.weights.staging import WEIGHTS_ROUTE, Version
 
 # A version's file, by name, in pieces.
 Source = Callable[[str], AsyncGenerator[bytes, None]]
 
 
-async def pull(manifest: Manifest, source: Source, folder: Path) -> None:
-    """The manifest is the trainer's, whoever sends the files. It is written once all of them match it."""
-    for name, expected in manifest.files.items():
+async def pull(inventory: Inventory, source: Source, folder: Path) -> None:
+    """The inventory is the trainer's, whoever sends the files. It is written once all of them match it."""
+    for name, expected in inventory.files.items():
         checksum = Checksum()
         with (folder / name).open("wb") as file:
             async with aclosing(source(name)) as chunks:
                 async for chunk in chunks:
                     checksum.update(chunk)
                     if checksum.size > expected.size:
-                        raise BrokenWeights(f"{name} is longer than the {expected.size} bytes in its manifest.")
+                        raise BrokenWeights(f"{name} is longer than the {expected.size} bytes in its inventory.")
                     await asyncio.to_thread(file.write, chunk)
-        manifest.check(name, checksum.entry)
-    manifest.write(folder)
+        inventory.check(name, checksum.entry)
+    inventory.write(folder)
 
 
 def worker_source(session: aiohttp.ClientSession, address: str, version: Version) -> Source:

@@ -30,8 +30,8 @@ class DeepSpeedEngine(ParallelEngine):
         super().__init__(config, blueprint, grid)
         scaling = self._spec.backend_options.get("fp16", {})
         if "initial_scale_power" in scaling:
-            self._progress.loss_scale = 2.0 ** min(scaling["initial_scale_power"], 64)
-        self._progress.growth_interval = scaling.get("loss_scale_window", self._progress.growth_interval)
+            self._counter.loss_scale = 2.0 ** min(scaling["initial_scale_power"], 64)
+        self._counter.growth_interval = scaling.get("loss_scale_window", self._counter.growth_interval)
         self._piped = grid.layout.pipeline > 1
         self._mpu = join(grid)
         if self._dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
@@ -109,11 +109,11 @@ class DeepSpeedEngine(ParallelEngine):
     def _update(self, work: Work, learning_rate: float) -> float:
         set_learning_rate(self._adamw, learning_rate)
         if isinstance(self._masters, PartitionedMasters):
-            self._masters.set_loss_scale(self._progress.factor)
+            self._masters.set_loss_scale(self._counter.factor)
             self._run(work)
             return self._masters.last_norm()
         self._whole_norm = math.inf  # unless DeepSpeed finds no overflow, and goes on to AdamW
-        self._run(work, self._progress.factor)
+        self._run(work, self._counter.factor)
         return self._whole_norm
 
     def _clip_whole_gradients(self) -> bool:
@@ -121,9 +121,9 @@ class DeepSpeedEngine(ParallelEngine):
         gradients = {name: master.grad for name, master in masters.items() if master.grad is not None}
         data, tensor = self._grid.layout.data, self._grid.layout.tensor
         scaled = self._norm(gradients, lambda name: data * (1 if name in self._split_along else tensor))
-        self._whole_norm = scaled / self._progress.factor
+        self._whole_norm = scaled / self._counter.factor
         if math.isfinite(self._whole_norm):
-            torch._foreach_div_(list(gradients.values()), self._progress.factor * self._clipping(self._whole_norm))
+            torch._foreach_div_(list(gradients.values()), self._counter.factor * self._clipping(self._whole_norm))
         return math.isfinite(self._whole_norm)
 
     def _read(self, name: str, kind: Kind) -> Tensor:
@@ -151,7 +151,7 @@ class DeepSpeedEngine(ParallelEngine):
 
     def _publish(self) -> None:
         if self._adamw:
-            set_updates(self._adamw, self._progress.updates)
+            set_updates(self._adamw, self._counter.updates)
 
     def _device_tensors(self) -> Iterable[Tensor]:
         return (getattr(tensor, "ds_tensor", tensor) for tensor in self._tensors.values())

@@ -56,7 +56,7 @@ class MegatronEngine(ParallelEngine):
     def _run(self, work: Work) -> None:
         activate(self._grid.layout)
         # Megatron averages over ranks and micro-batches, where the losses must add up.
-        factor = self._progress.factor * self._grid.layout.data * len(work)
+        factor = self._counter.factor * self._grid.layout.data * len(work)
 
         def forward_step(indices: Iterator[int], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             index = next(indices)
@@ -82,10 +82,10 @@ class MegatronEngine(ParallelEngine):
         self._optimizer.zero_grad()
         self._run(work)
         self._optimizer.prepare_grads()
-        norm = float(self._optimizer.get_grad_norm()) / self._progress.factor
+        norm = float(self._optimizer.get_grad_norm()) / self._counter.factor
         if math.isfinite(norm):
             gradients = [master.grad for master in self._optimizer.get_parameters()]
-            torch._foreach_div_(gradients, self._progress.factor * self._clipping(norm))
+            torch._foreach_div_(gradients, self._counter.factor * self._clipping(norm))
             set_learning_rate(self._optimizer.optimizer, learning_rate)
             self._optimizer.step_with_ready_grads()
         return norm
@@ -136,7 +136,7 @@ class MegatronEngine(ParallelEngine):
 
     def _publish(self) -> None:
         if self._trained:
-            set_updates(self._optimizer.optimizer, self._progress.updates)
+            set_updates(self._optimizer.optimizer, self._counter.updates)
 
     def _device_tensors(self) -> Iterable[Tensor]:
         return self._model.parameters()

@@ -29,8 +29,8 @@ class TorchEngine(ParallelEngine):
     def __init__(self, config: EngineConfig, blueprint: Blueprint, grid: Grid) -> None:
         super().__init__(config, blueprint, grid)
         options, is_mock = self._spec.backend_options, config.replica.backend == "mock"
-        self._progress.loss_scale = options.get("init_scale", self._progress.loss_scale)
-        self._progress.growth_interval = options.get("growth_interval", self._progress.growth_interval)
+        self._counter.loss_scale = options.get("init_scale", self._counter.loss_scale)
+        self._counter.growth_interval = options.get("growth_interval", self._counter.growth_interval)
         self._sharded = grid.layout.data > 1 and not is_mock
         self._plan = tensor_plan(blueprint.model) if grid.layout.tensor > 1 else {}
 
@@ -71,7 +71,7 @@ class TorchEngine(ParallelEngine):
 
     def _run(self, work: Work) -> None:
         if self._grid.layout.pipeline > 1:
-            run_pipeline(self._stage, work, self._grid, self._progress.factor)
+            run_pipeline(self._stage, work, self._grid, self._counter.factor)
         else:
             for index in range(len(work)):
                 if self._sharded and self._config.keeps_whole:
@@ -79,7 +79,7 @@ class TorchEngine(ParallelEngine):
                 with cheap_results_recomputed() if self._tuned_for_cpu and self._packed else nullcontext():
                     loss = self._stage(work, index)
                 if work.trains:
-                    (loss * self._progress.factor).backward()
+                    (loss * self._counter.factor).backward()
         for module in self._stage.modules() if self._sharded else ():
             if isinstance(module, FSDPModule):
                 module.reshard()
@@ -88,10 +88,10 @@ class TorchEngine(ParallelEngine):
         self._run(work)
         gradients = self._optimizer.take_gradients()
         self._add_up(gradients)
-        norm = self._norm(gradients, lambda name: copies(self._tensors[name], self._grid)) / self._progress.factor
+        norm = self._norm(gradients, lambda name: copies(self._tensors[name], self._grid)) / self._counter.factor
         if math.isfinite(norm):
-            divisor = self._progress.factor * self._clipping(norm)
-            self._optimizer.step(gradients, divisor, learning_rate, self._progress.updates)
+            divisor = self._counter.factor * self._clipping(norm)
+            self._optimizer.step(gradients, divisor, learning_rate, self._counter.updates)
         return norm
 
     def _add_up(self, gradients: dict[str, Tensor]) -> None:

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from rljob_api.dimensions import Dimensions
 from rljob_api.memory import cache_tokens, token_budget
 from rljob_api.spec import RLJobSpec
-from rljob_worker.devices import gpu_bytes
 from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.modeling.loading import compute_dtype, load_config, load_tokenizer
+from rljob_worker.runtime.devices import gpu_bytes
 
 
 def create_decoder(

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rljob_worker.devices import upload
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.runners import BatchedRunner, PlainRunner, Runner
@@ -17,6 +16,7 @@ from rljob_worker.generation.builtin.sampler import draw
 from rljob_worker.generation.builtin.sequence import Sequence
 from rljob_worker.generation.stopping import stops
 from rljob_worker.modeling.loading import context_length
+from rljob_worker.runtime.devices import upload
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from rljob_api.memory import CACHE_SPARE
-from rljob_worker.devices import upload
 from rljob_worker.generation.builtin.cache import Cache, Decode, Prefill
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.pages import Pages
@@ -18,6 +17,7 @@ from rljob_worker.modeling.attention import Attends
 from rljob_worker.modeling.cuda.graphs import Replayed
 from rljob_worker.modeling.longrope import switch_of
 from rljob_worker.modeling.packing import lay_out
+from rljob_worker.runtime.devices import upload
 
 _MOST_EXTENTS = 16000  # rows times pages; rounded up, they stay under the 65,535 runs that the GPU's kernel takes
 

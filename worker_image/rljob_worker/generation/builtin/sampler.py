@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rljob_worker.devices import upload
+from rljob_worker.core.records import derive_seed
 from rljob_worker.generation.base import Sampling
-from rljob_worker.records import derive_seed
+from rljob_worker.runtime.devices import upload
 
 _BLOCK = 128  # tokens whose probabilities are added up before one of them is chosen
 _MISSES = 1e-7  # the share of top-p draws that may run out of tries; they take the likeliest token

@@ -12,6 +12,7 @@ from typing import Any
 
 import aiohttp
 
+from rljob_worker.core.records import derive_seed
 from rljob_worker.generation.backend import BackendConfig, BackendFailed, InvalidRequest
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.external.dialect import Dialect, Post
@@ -20,7 +21,6 @@ from rljob_worker.generation.external.sglang import Sglang
 from rljob_worker.generation.external.vllm import Vllm
 from rljob_worker.generation.limits import ModelLimits
 from rljob_worker.generation.stopping import stops
-from rljob_worker.records import derive_seed
 
 _DIALECTS: dict[str, Dialect] = {"vllm": Vllm(), "sglang": Sglang()}
 _MAX_STREAMS = 1024

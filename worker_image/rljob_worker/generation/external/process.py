@@ -16,7 +16,7 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import READ_TOKEN_VARIABLE, TOKEN_VARIABLE
 from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.external.dialect import Launch
-from rljob_worker.machine import die_with_parent
+from rljob_worker.runtime.machine import die_with_parent
 
 _log = logging.getLogger(__name__)
 

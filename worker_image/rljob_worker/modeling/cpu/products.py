@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rljob_worker.machine import has_intel_cpu
+from rljob_worker.runtime.machine import has_intel_cpu
 
 # oneDNN compiles a kernel for every new shape, which a small product does not repay.
 MIN_MULTIPLICATIONS = 1 << 23

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rljob_worker.devices import upload
 from rljob_worker.modeling.leaves import give_way, require_same
+from rljob_worker.runtime.devices import upload
 
 _FINEST_STEP = 64  # between large sizes, where a padded row is no longer free
 

@@ -15,7 +15,7 @@ MAX_LOAD = 512
 
 
 @dataclass(order=True)
-class _Claim:
+class _Booking:
     age_rank: int
     samples: int = field(compare=False)
     granted: asyncio.Future[tuple[RemoteServer, Version]] = field(compare=False)
@@ -27,8 +27,8 @@ class Dispatcher:
 
     def __init__(self, members: Members) -> None:
         self._members = members
-        self._unplaced: list[_Claim] = []  # a heap
-        self._placed: list[tuple[_Claim, RemoteServer, Version]] = []  # waiting for their server to reach that version
+        self._unplaced: list[_Booking] = []  # a heap
+        self._placed: list[tuple[_Booking, RemoteServer, Version]] = []  # until their server has that version
 
     async def run(self) -> None:
         while True:
@@ -39,37 +39,37 @@ class Dispatcher:
     @asynccontextmanager
     async def server_for(self, age_rank: int, samples: int) -> AsyncIterator[tuple[RemoteServer, Version]]:
         """An interrupted group keeps its rank: the trainer needs it before those that the update let in."""
-        claim = _Claim(age_rank, samples, asyncio.get_running_loop().create_future())
-        heapq.heappush(self._unplaced, claim)
+        booking = _Booking(age_rank, samples, asyncio.get_running_loop().create_future())
+        heapq.heappush(self._unplaced, booking)
         self._members.changed()
         try:
-            yield await claim.granted
+            yield await booking.granted
         finally:
-            if claim.server:
-                claim.server.load -= samples
+            if booking.server:
+                booking.server.load -= samples
             self._members.changed()
 
     def _place(self) -> None:
-        for claim, server, _ in self._placed:
+        for booking, server, _ in self._placed:
             if server not in self._members:
-                heapq.heappush(self._unplaced, claim)
+                heapq.heappush(self._unplaced, booking)
         self._placed = [entry for entry in self._placed if entry[1] in self._members]
         servers, release = self._members.started(), self._members.release
         while self._unplaced and servers and release:
             server = min(servers, key=lambda each: each.load)
             if server.load >= MAX_LOAD:
                 return
-            claim = heapq.heappop(self._unplaced)
-            if not claim.granted.cancelled():
-                claim.server = server
-                server.load += claim.samples
-                self._placed.append((claim, server, release.version))
+            booking = heapq.heappop(self._unplaced)
+            if not booking.granted.cancelled():
+                booking.server = server
+                server.load += booking.samples
+                self._placed.append((booking, server, release.version))
 
     def _grant(self) -> None:
         waiting, self._placed = sorted(self._placed, key=lambda entry: entry[0]), []
-        for claim, server, version in waiting:
+        for booking, server, version in waiting:
             serving = server.state.serving
             if not serving or serving < version:
-                self._placed.append((claim, server, version))
-            elif not claim.granted.cancelled():
-                claim.granted.set_result((server, version))
+                self._placed.append((booking, server, version))
+            elif not booking.granted.cancelled():
+                booking.granted.set_result((server, version))

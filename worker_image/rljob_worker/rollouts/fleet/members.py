@@ -11,7 +11,7 @@ import aiohttp
 
 from rljob_worker.generation.messages import FETCH_ROUTE, SERVE_ROUTE, Fetch, Serve
 from rljob_worker.rollouts.fleet.remote import RemoteServer, ServerFailed, ServerSilent, resolve
-from rljob_worker.weights.manifest import Manifest
+from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.staging import Version
 
 _log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ FAN_OUT = 2
 @dataclass(frozen=True)
 class Release:
     version: Version
-    manifest: Manifest
+    inventory: Inventory
 
 
 class _Signal:
@@ -121,7 +121,7 @@ class Members:
         source, release = chosen
         self._uploads[source] += 1
         try:
-            fetch = Fetch(version=release.version, manifest=release.manifest, source=source)
+            fetch = Fetch(version=release.version, inventory=release.inventory, source=source)
             server.state = (await server.call(FETCH_ROUTE, fetch)).state
             self._failed_fetch.discard(server.address)
         except ServerFailed:

@@ -1,0 +1,122 @@
+"""An output folder in S3, on a real SeaweedFS server."""
+
+import json
+import os
+import subprocess
+from contextlib import suppress
+
+import fsspec
+import pytest
+
+from rljob_api.errors import UserError
+from rljob_worker.output.store import Store
+from tests.support.cluster.processes import DIE_WITH_PARENT, free_ports
+from tests.support.cluster.programs import program
+from tests.support.cluster.waiting import wait_for
+from tests.support.jobs import Result, run_job, start_job
+from tests.support.runs.specs import SFT, TWO_PODS, assert_same_run, checkpoints_of, hold_before, release
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bucket(tmp_path_factory):
+    data = tmp_path_factory.mktemp("seaweedfs")
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "tester", "secretKey": "for-tests"}],
+        "actions": ["Admin"],
+    }
+    (data / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": data, "s3.config": data / "s3.json"}
+    flags |= {"s3": "true", "s3.port.iceberg": 0, "master.telemetry": "false", "master.peers": "none"}
+    flags |= {"master.volumeSizeLimitMB": 64, "volume.max": 32, "volume.minFreeSpace": "10MiB"}
+    command = [*DIE_WITH_PARENT, program("weed"), "server", *(f"-{flag}={value}" for flag, value in flags.items())]
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        (data / "log").open("wb") as log,
+        subprocess.Popen(command, cwd=data, stdout=log, stderr=log) as server,
+    ):
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "for-tests")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        try:
+            wait_for(make_bucket, "SeaweedFS", timeout=300)
+            yield
+        finally:
+            server.kill()
+
+
+def make_bucket():
+    storage = fsspec.filesystem("s3", skip_instance_cache=True)
+    with suppress(Exception):
+        storage.mkdirs("runs", exist_ok=True)
+        return storage.pipe_file("runs/ready", b"yes") or True
+    return False
+
+
+def download(uri, target):
+    store = Store(uri)
+    for name in store.files():
+        Store(str(target)).copy_from(store, name)
+    return Result(None, target)
+
+
+def test_a_job_in_s3_resumes_past_a_corrupt_checkpoint_and_feeds_other_jobs(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    spec, store = SFT | TWO_PODS, Store("s3://runs/first")
+    unbroken = run_job(spec, folder, "unbroken")
+    with start_job(spec, folder, store.location) as job:
+        hold_before(job, folder, 6)
+        job.until(lambda: job.status.progress.checkpoint_step == 4)
+    store.write("checkpoints/step-000004-attempt-0/__1_0.distcp", b"rotten")
+    release(folder)
+
+    status = run_job(spec, folder, store.location).status
+
+    assert any("step 4" in warning for warning in status.warnings)
+    copy = download(store.location, folder / "copy")
+    assert_same_run(copy, unbroken)
+    assert checkpoints_of(copy.folder) == ["step-000004-attempt-1", "step-000006-attempt-1"]
+
+    resumed = run_job(spec | {"resumeFrom": {"path": store.location, "step": 4}}, folder, "resumed")
+    assert_same_run(resumed, unbroken)
+    following = SFT | {"steps": 1, "models": {"actor": {"fromJob": "first"}}}
+    follower = run_job(following, folder, "s3://runs/second")
+    assert follower.status.progress.metrics["loss"] < unbroken.metrics[0]["loss"]
+
+    with start_job(following, folder, "s3://runs/second") as again:
+        assert (again.start.finished, again.start.warnings) == (True, ())
+    Store("s3://runs").remove("first")
+    run_job(SFT | {"steps": 1}, folder, store.location)
+    with pytest.raises(UserError, match="the model of first"):
+        run_job(following, folder, "s3://runs/second")
+
+
+def test_an_object_appears_whole_or_not_at_all_and_only_one_job_claims_a_name():
+    store = Store("s3://runs/objects")
+    with suppress(InterruptedError), store.writing("torn") as file:
+        file.write(bytes(60 << 20))
+        raise InterruptedError
+    store.write("claim", b"first", only_if_new=True)
+    store.write("claim-2/inside", b"")
+    with pytest.raises(FileExistsError):
+        store.write("claim", b"second", only_if_new=True)
+    assert (store.children(), store.read("claim")) == (["claim", "claim-2"], b"first")
+    store.remove("claim")
+    assert store.files() == ["claim-2/inside"]
+
+
+def test_wrong_credentials_fail_at_once(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    wrong = [{"name": "AWS_SECRET_ACCESS_KEY", "value": "not-the-key"}]
+    status = run_job(SFT | {"env": wrong, "backoffLimit": 3}, folder, "s3://runs/third", check=False).status
+    assert (status.reason, status.restarts) == ("StorageUnusable", 0)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-key")
+    with pytest.raises(UserError, match="s3://runs/third cannot be used"):
+        run_job(SFT, folder, "s3://runs/third")

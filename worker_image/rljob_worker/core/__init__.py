@@ -1,0 +1,1 @@
+"""Records, the batch and statistics."""

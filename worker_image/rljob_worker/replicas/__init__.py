@@ -1,0 +1,1 @@
+"""A role's model: where it comes from, its engine, and its export."""

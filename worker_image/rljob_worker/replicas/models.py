@@ -1,0 +1,128 @@
+"""The plan's replicas as engines. Algorithms name a call, and this finds its replica and has it ready."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from torch import Tensor
+
+from rljob_api.allocation import Call
+from rljob_api.dimensions import Dimensions
+from rljob_api.errors import UserError
+from rljob_api.memory import keeps_whole, micro_batch_tokens, token_budget
+from rljob_api.plan import Plan, Replica
+from rljob_api.spec import RLJobSpec
+from rljob_worker.core.batch import Batch
+from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
+from rljob_worker.engines.create import create_engine
+from rljob_worker.modeling.leaves import send_warnings_to
+from rljob_worker.modeling.loading import can_pack, load_config
+from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
+from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.runtime.devices import gpu_bytes
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    replica: Replica
+    engine: Engine
+    folder: Path
+
+
+class Models:
+    def __init__(self, loaded: dict[str, LoadedModel], reporter: Reporter) -> None:
+        self._loaded, self._reporter = loaded, reporter
+        self._by_call = {call: model for model in loaded.values() for call in model.replica.calls}
+        self._current_copies: set[str] = set()
+        self.trained = {name: model.engine for name, model in loaded.items() if model.replica.trained}
+        self.rewards = {
+            name.removeprefix("reward/"): model for name, model in loaded.items() if model.replica.role == "reward"
+        }
+
+    @classmethod
+    def load(cls, spec: RLJobSpec, plan: Plan, sources: ModelSources, ranks: Ranks, reporter: Reporter) -> Self:
+        # Every name is looked up before any weights are, so that a misspelt one fails without a long download.
+        sizes = {replica.name: found for replica in plan.replicas if (found := _sizes_of(replica, sources))}
+        # Every rank must split a batch alike, so the smallest GPU counts.
+        memory = min(ranks.all_gather(gpu_bytes(ranks.device) or 0)) or None
+        known = len(sizes) == len(plan.replicas)
+        tokens = micro_batch_tokens(spec, plan, sizes, memory) if known else token_budget(spec, memory is not None)
+        log.info("A micro-batch has up to %d tokens.", tokens)
+        send_warnings_to(reporter.warn)
+        loaded: dict[str, LoadedModel] = {}
+        for replica in plan.replicas:
+            folder = sources.fetch(replica.model, replica.field, weights=not replica.model.random_weights)
+            reporter.progress(f"loading the {replica.name} model")
+            head, temperature = _head(spec, replica), spec.sampling.temperature or 1.0
+            whole = known and keeps_whole(replica, sizes[replica.name], memory)
+            config = EngineConfig(replica, folder, head, tokens, spec.seed, temperature, whole, reporter.progress)
+            engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
+            if replica.trained and not can_pack(engine.model_config):
+                kind = engine.model_config.model_type
+                reporter.warn(f"{replica.field}: a {kind} model cannot be packed, so it runs padded and more slowly.")
+            if replica.offloaded:
+                engine.offload()
+            loaded[replica.name] = LoadedModel(replica, engine, folder)
+        return cls(loaded, reporter)
+
+    def has(self, call: Call) -> bool:
+        return call in self._by_call
+
+    def engine(self, call: Call) -> Engine:
+        return self._model(call).engine
+
+    def forward(self, call: Call, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
+        return self._forward(self._model(call), batch, wants)
+
+    def folder_of(self, reward: str) -> Path:
+        return self.rewards[reward].folder
+
+    def score(self, reward: str, batch: Batch) -> Tensor:
+        """A reward model's outputs, as [sequences, labels]."""
+        return self._forward(self.rewards[reward], batch, LOGPROBS_ONLY).scores
+
+    def train(
+        self, call: Call, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY
+    ) -> TrainResult:
+        model = self._model(call)
+        self._reporter.progress(f"training the {model.replica.role}")
+        self._current_copies.clear()
+        return model.engine.train_batch(batch, loss, learning_rate, wants)
+
+    def actor_weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
+        return self._loaded["actor"].engine.weights(adapters_apart)
+
+    def _model(self, call: Call) -> LoadedModel:
+        if call not in self._by_call:
+            raise UserError(f"spec.algorithm.calls: the algorithm makes the call {call}. Add it to this list.")
+        return self._by_call[call]
+
+    def _forward(self, model: LoadedModel, batch: Batch, wants: Wants) -> Outputs:
+        replica, engine = model.replica, model.engine
+        self._reporter.progress(f"running the {replica.role} model")
+        if replica.refreshed_from and replica.name not in self._current_copies:
+            engine.load_weights(self.trained[replica.refreshed_from].weights())
+            self._current_copies.add(replica.name)
+        with engine.adapters_off() if replica.adapters_off else nullcontext():
+            outputs = engine.forward(batch, wants)
+        if replica.offloaded:
+            engine.offload()
+        return outputs
+
+
+def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:
+    folder = sources.fetch(replica.model, replica.field, weights=False)
+    return Dimensions.read(load_config(folder, replica.model.trust_remote_code).to_dict())
+
+
+def _head(spec: RLJobSpec, replica: Replica) -> Head:
+    if replica.role == "reward" or spec.algorithm.name == "rewardModel":
+        return "score"
+    return "value" if replica.role == "critic" else "language"

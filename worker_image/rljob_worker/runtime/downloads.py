@@ -1,0 +1,47 @@
+"""A long download is progress, on whichever pod it happens."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from rljob_worker.runtime.outages import is_waiting
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
+
+_BEAT_SECONDS = 0.5
+_MORE_THAN_LOG_LINES = 4096
+
+
+@contextmanager
+def downloading(activity: str, ranks: Ranks, reporter: Reporter) -> Iterator[None]:
+    """A collective, inside which no other may run. All ranks report progress while any writes bytes or waits."""
+    done = threading.Event()
+
+    def beat() -> None:
+        with suppress(RuntimeError):  # a lost rank; the next collective says so
+            while True:
+                before = _bytes_moved()
+                finished = done.wait(_BEAT_SECONDS)
+                news = ranks.all_gather((finished, is_waiting() or _bytes_moved() - before > _MORE_THAN_LOG_LINES))
+                if any(moved for _, moved in news):
+                    reporter.progress()
+                if all(finished for finished, _ in news):
+                    return
+
+    reporter.progress(activity)
+    heart = threading.Thread(target=beat, name="downloads", daemon=True)
+    heart.start()
+    try:
+        yield
+    finally:
+        done.set()
+    heart.join()
+
+
+def _bytes_moved() -> int:
+    try:
+        return int(psutil.Process().io_counters().write_chars)
+    except (AttributeError, OSError, ValueError, psutil.Error):  # macOS and some sandboxes do not count by process
+        return network.bytes_recv if (network := psutil.net_io_counters()) else 0

@@ -1,0 +1,1 @@
+"""The session, its loop, and the parts that the loop runs."""

@@ -1,0 +1,107 @@
+"""Evaluation on held-out rows: rewards and pass@k where the algorithm samples, and its loss where it does not."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from rljob_worker.core.records import Example, Group
+from rljob_worker.data.loading import Dataset
+from rljob_worker.generation.base import Sampling
+from rljob_worker.rollouts.base import Rollouts
+from rljob_worker.training.context import Context
+from rljob_worker.training.feeds import SampleLines, batch_of_examples
+from rljob_worker.training.hooks import Hook
+from rljob_worker.training.scoring import Scoring
+from rljob_worker.training.trainer import Trainer
+
+_MIN_CHUNK_ROWS = 64
+_REHEARSAL_ROWS = 4
+
+
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+@dataclass(frozen=True)
+class Evaluation(ABC):
+    """Records each source's metrics under `eval/<source>/`, and those of all sources together under `eval/`."""
+
+    context: Context
+    sources: dict[str, Dataset]
+
+    def due(self, step: int) -> bool:
+        every = self.context.spec.evaluation.every_steps
+        return bool(self.sources) and (step in (0, self.context.total_steps) or bool(every and step % every == 0))
+
+    def run(self, step: int) -> SampleLines:
+        """Returns every sample."""
+        lines: SampleLines = []
+        with self.context.stats.timed("evaluation"), self.context.stats.scope("eval"):
+            for source, examples in self._chunks():
+                self.context.stop_if_asked()
+                self.context.reporter.progress(f"evaluating {source}")
+                lines += self._evaluate(step, source, examples)
+        return lines
+
+    def _chunks(self) -> Iterator[tuple[str, list[Example]]]:
+        spec = self.context.spec
+        size = max(spec.batch_size, _MIN_CHUNK_ROWS)
+        for source, dataset in self.sources.items():
+            rows = min(len(dataset), _REHEARSAL_ROWS) if spec.rehearsal else len(dataset)
+            for start in range(0, rows, size):
+                yield source, [dataset[index] for index in range(start, min(start + size, rows))]
+
+    @abstractmethod
+    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines: ...
+
+
+@dataclass(frozen=True)
+class LossEvaluation(Evaluation):
+    trainer: Trainer
+
+    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines:
+        stats = self.context.stats
+        with stats.scope(source):
+            losses = self.trainer.held_out_losses(step, batch_of_examples(examples))
+        for loss, size in losses:
+            stats.mean("loss", loss, weight=size)
+            stats.mean(f"{source}/loss", loss, weight=size)
+        return []
+
+
+@dataclass(frozen=True)
+class RewardEvaluation(Evaluation):
+    rollouts: Rollouts
+    sampling: Sampling
+    scoring: Scoring
+    post_process: Hook
+
+    def run(self, step: int) -> SampleLines:
+        lines = super().run(step)
+        with self.context.stats.scope("eval"):
+            self.context.stats.set(self.post_process.metrics(step, copy.deepcopy(lines)))
+        return lines
+
+    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines:
+        spec, sampling = self.context.spec, self.sampling
+        if spec.evaluation.temperature is not None:
+            sampling = replace(sampling, temperature=spec.evaluation.temperature)
+        samples = spec.evaluation.samples_per_prompt or spec.algorithm.evaluation_samples
+        groups = self.scoring.add_model_rewards(self.rollouts.sample(examples, samples, sampling))
+        self._record(groups, samples)
+        with self.context.stats.scope(source):
+            self._record(groups, samples)
+        return [
+            {**line, "answer": group.example.row.answer} for group in groups for line in self.scoring.lines(step, group)
+        ]
+
+    def _record(self, groups: list[Group], samples: int) -> None:
+        self.scoring.record(groups)
+        threshold = self.context.spec.evaluation.pass_threshold
+        scored = filter(None, map(self.scoring.rewards, groups))
+        counts = [(len(rewards), sum(reward >= threshold for reward in rewards)) for rewards in scored]
+        for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
+            self.context.stats.mean(f"pass@{k}", [pass_at(min(k, size), size, passed) for size, passed in counts])

@@ -1,0 +1,68 @@
+"""Finishes the scoring of sampled groups and says how they did, in training and in evaluation alike."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rljob_worker.core.records import Group, Sample
+from rljob_worker.replicas.models import Models
+from rljob_worker.rewards.model import score_with_models
+from rljob_worker.rewards.total import total_reward
+from rljob_worker.training.context import Context
+
+
+@dataclass(frozen=True)
+class Scoring:
+    context: Context
+    models: Models
+
+    def add_model_rewards(self, groups: list[Group]) -> list[Group]:
+        if not self.models.rewards:
+            return groups
+        with self.context.stats.timed("rew_inf"):
+            return score_with_models(groups, self.context.spec.rewards, self.models)
+
+    def rewards(self, group: Group) -> list[float]:
+        """The weighted sum of each sample that has one."""
+        return [reward for reward in map(self._total, group.samples) if reward is not None]
+
+    def scored(self, groups: Sequence[Group]) -> list[Group]:
+        """Without the samples that no reward applies to, which are neither better nor worse than the others."""
+        kept = (replace(g, samples=tuple(s for s in g.samples if self._total(s) is not None)) for g in groups)
+        return [group for group in kept if group.samples]
+
+    def record(self, groups: Sequence[Group]) -> None:
+        stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
+        lengths: list[float] = [len(sample.token_ids) for sample in samples]
+        stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
+        stats.mean("unscored_share", [self._total(sample) is None for sample in samples])
+        for name in sorted({name for sample in samples for name in sample.rewards}):
+            stats.mean(f"reward/{name}", [value for s in samples if (value := s.rewards.get(name)) is not None])
+        stats.total("completion_tokens", lengths)
+        stats.mean("completion_length", lengths)
+        stats.mean("truncated_share", [sample.truncated for sample in samples])
+
+    def lines(self, step: int, group: Group) -> list[dict[str, Any]]:
+        """The group's samples as lines of samples.jsonl."""
+        row = group.example.row
+        return [
+            {
+                "step": step,
+                "prompt": row.prompt,
+                "completion": sample.text,
+                "reward": self._total(sample),
+                "rewards": sample.rewards,
+                "truncated": sample.truncated,
+                "source": row.source,
+                "row": row.id,
+                "epoch": group.example.epoch,
+                "group_size": len(group.samples),
+                "versions": [min(sample.versions), max(sample.versions)],
+            }
+            for sample in group.samples
+        ]
+
+    def _total(self, sample: Sample) -> float | None:
+        total = total_reward(self.context.spec.rewards, sample.rewards)
+        # A rehearsal must try its updates, whatever a reward makes of a random model's text.
+        return 0.0 if total is None and self.context.spec.rehearsal else total

@@ -1,0 +1,96 @@
+"""Builds a trainer rank's parts from the spec, cheapest checks first, and hands them to the loop."""
+
+from contextlib import ExitStack, closing
+from typing import Any
+
+from rljob_api.plan import make_plan
+from rljob_api.protocol import Assignment
+from rljob_api.spec import RLJobSpec
+from rljob_worker.algorithms.create import create_algorithm
+from rljob_worker.checkpoints.manager import Checkpoints
+from rljob_worker.core.stats import Stats
+from rljob_worker.data.dataset import Dataset
+from rljob_worker.data.schedule import Schedule
+from rljob_worker.data.sharing import load_shared_data
+from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
+from rljob_worker.output.folder import OutputFolder
+from rljob_worker.replicas.embeddings import check_embeddings
+from rljob_worker.replicas.end_tokens import taught_end_tokens
+from rljob_worker.replicas.export import Exporter
+from rljob_worker.replicas.models import Models
+from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.rewards.rules import check_rewards
+from rljob_worker.rollouts.base import RolloutsConfig
+from rljob_worker.rollouts.create import create_rollouts, sampling_of
+from rljob_worker.runtime.outages import waiting_out_outages
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.runtime.reporting import Reporter
+from rljob_worker.training.context import Context
+from rljob_worker.training.evaluation import Evaluation, LossEvaluation, RewardEvaluation
+from rljob_worker.training.feeds import DataFeed, Feed, SampleFeed
+from rljob_worker.training.hooks import Hooks
+from rljob_worker.training.journal import Journal
+from rljob_worker.training.loop import Loop
+from rljob_worker.training.provenance.code import code_files, code_identity
+from rljob_worker.training.provenance.lineage import Lineage
+from rljob_worker.training.provenance.survey import survey
+from rljob_worker.training.replay import Replay
+from rljob_worker.training.scoring import Scoring
+from rljob_worker.training.trackers import Trackers
+from rljob_worker.training.trainer import Trainer
+
+
+def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter: Reporter) -> None:
+    plan = make_plan(spec)
+    with waiting_out_outages(reporter), ExitStack() as stack:
+        output = stack.enter_context(closing(OutputFolder(assignment, spec, ranks, reporter)))
+        sources = ModelSources(assignment, spec, output, ranks, reporter)
+        actor = spec.models.actor
+        folder = sources.fetch(actor, "spec.models.actor", weights=False)
+        tokenizer = load_tokenizer(folder, actor.trust_remote_code)
+
+        context_tokens = context_length(load_config(folder, actor.trust_remote_code))
+        data = load_shared_data(spec, tokenizer, context_tokens, ranks, reporter)
+        check_embeddings(plan, sources, tokenizer, data, ranks, reporter)
+        schedule = Schedule(data.train, spec)
+        code = code_identity(code_files(spec))
+        check_rewards(spec.rewards, data.first_row)
+        context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
+        algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
+        trackers = stack.enter_context(closing(Trackers(context, assignment)))
+
+        models = Models.load(spec, plan, sources, ranks, reporter)
+        lineage = Lineage(survey(spec, plan, sources, data, code, ranks, reporter), plan, output, reporter)
+        trainer = Trainer(context, algorithm, models)
+        feed: Feed = DataFeed(context, schedule)
+        evaluation: Evaluation = LossEvaluation(context, data.eval, trainer)
+        if plan.generation:
+            sampling = sampling_of(spec, folder, tokenizer)
+            config = RolloutsConfig(
+                spec, plan.generation, assignment, ranks, reporter, folder, sampling, schedule, models.actor_weights
+            )
+            rollouts = stack.enter_context(closing(create_rollouts(config)))
+            scoring = Scoring(context, models)
+            replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None
+            feed = SampleFeed(context, rollouts, scoring, replay)
+            evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
+
+        write_model = None
+        if ranks.is_first and spec.algorithm.trains:
+            end_tokens = sampling.stop_token_ids if plan.generation else _end_tokens(spec, data.train, tokenizer)
+            write_model = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn).write
+
+        def export(name: str) -> None:
+            output.export(name, models.actor_weights(), write_model)
+
+        journal = Journal(context, output, trackers, hooks.after_step, data.counts)
+        checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
+        parts = context, feed, trainer, evaluation, journal, hooks.before_step, models.trained
+        Loop(*parts, checkpoints, lineage, output, export).run()
+        output.finish()
+
+
+def _end_tokens(spec: RLJobSpec, rows: Dataset, tokenizer: Any) -> set[int]:
+    if spec.algorithm.name == "rewardModel":
+        return set()
+    return taught_end_tokens(rows, {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids})
