@@ -5,10 +5,14 @@ import tracemalloc
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from rljob_api.errors import UserError
+from rljob_worker.core.records import Example, Row, Tokens
+from rljob_worker.data.dataset import Dataset, write_dataset
 from rljob_worker.data.loading import load_data
+from rljob_worker.data.notes import Notes
 from rljob_worker.data.schedule import Schedule, shuffled
 from tests.data.helpers import spec_for, write_lines
 from tests.support.ranks import run_ranks
@@ -132,3 +136,17 @@ def test_memory_does_not_grow_with_the_rows():
 
     small = peak(400)
     assert peak(1000) - small < 600 * 100
+
+
+def test_a_row_and_its_arrays_are_read_back_as_written(tmp_path):
+    pair = (Tokens([7, 200_000, 9], [False, True, True]), Tokens([7, 3], [False, True]))
+    examples = [Example(Row(0, "a", "é", answer={"n": 1}), pair), Example(Row(1, "a", "x"), (Tokens([5], [False]),))]
+    write_dataset(tmp_path, examples, {}, Notes())
+    dataset = Dataset(tmp_path)
+    assert list(dataset) == examples
+    assert dataset.row(1) == examples[1].row
+    for (ids, mask), written in zip(dataset.arrays(0), pair, strict=True):
+        assert (ids.dtype, mask.dtype, ids.flags.writeable) == (np.int32, np.bool_, True)
+        assert Tokens(ids.tolist(), mask.tolist()) == written
+    with pytest.raises(IndexError, match="no row 2 among 2"):
+        dataset.arrays(2)

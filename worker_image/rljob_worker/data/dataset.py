@@ -7,12 +7,14 @@ import struct
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from itertools import groupby
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
+from numpy.typing import NDArray
 
 from rljob_worker.core.records import Example, Row, Tokens
 from rljob_worker.data.notes import Notes
@@ -20,9 +22,10 @@ from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import ReportActivity
 
 CACHE_VARIABLE = "RLJOB_DATA_CACHE"
-FILES = ("examples", "offsets", "counts", "warnings")
+FILES = ("examples", "tokens", "offsets", "counts", "warnings")
 _UNUSED_SECONDS = 30 * 86400
-_OFFSET = struct.Struct("<Q")
+# Where a row starts in `examples` and in `tokens`, and how many sequences it has. A last entry marks the ends.
+_OFFSET = struct.Struct("<QQB")
 
 
 class Dataset:
@@ -35,8 +38,8 @@ class Dataset:
         self.warnings: list[str] = []
         if folder is not None:
             os.utime(folder)
-            self._examples, self._offsets = (os.open(folder / name, os.O_RDONLY) for name in ("examples", "offsets"))
-            for descriptor in (self._examples, self._offsets):
+            self._examples, self._tokens, self._offsets = (os.open(folder / name, os.O_RDONLY) for name in FILES[:3])
+            for descriptor in (self._examples, self._tokens, self._offsets):
                 weakref.finalize(self, os.close, descriptor)
             self._length = os.fstat(self._offsets).st_size // _OFFSET.size - 1
             self.counts = json.loads((folder / "counts").read_text())
@@ -52,26 +55,40 @@ class Dataset:
         return map(self.__getitem__, range(self._length))
 
     def __getitem__(self, index: int) -> Example:
+        return Example(self.row(index), tuple(Tokens(ids.tolist(), mask.tolist()) for ids, mask in self.arrays(index)))
+
+    def row(self, index: int) -> Row:
+        (start, _, _), (end, _, _) = self._bounds(index)
+        return Row(**json.loads(os.pread(self._examples, end - start, start)) | {"id": index})
+
+    def arrays(self, index: int) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        """The ids and the loss mask of each of the row's sequences."""
+        (_, start, count), (_, end, _) = self._bounds(index)
+        stored = bytearray(os.pread(self._tokens, end - start, start))  # writable, as torch wants
+        ends = np.frombuffer(stored, np.int32, count)
+        ids = np.frombuffer(stored, np.int32, ends[-1], ends.nbytes)
+        mask = np.frombuffer(stored, np.bool_, ends[-1], ends.nbytes + ids.nbytes)
+        return [(ids[first:last], mask[first:last]) for first, last in pairwise((0, *ends))]
+
+    def _bounds(self, index: int) -> Iterator[tuple[int, ...]]:
         if not 0 <= index < self._length:
             raise IndexError(f"there is no row {index} among {self._length}")
-        (start,), (end,) = _OFFSET.iter_unpack(os.pread(self._offsets, 2 * _OFFSET.size, index * _OFFSET.size))
-        fields, sequences = json.loads(os.pread(self._examples, end - start, start))
-        tokens = (Tokens(ids, [loss for loss, length in runs for _ in range(length)]) for ids, runs in sequences)
-        return Example(Row(**fields | {"id": index}), tuple(tokens))
+        return _OFFSET.iter_unpack(os.pread(self._offsets, 2 * _OFFSET.size, index * _OFFSET.size))
 
 
 def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, int], notes: Notes) -> None:
     """`counts` and `notes` are read after the examples, which may add to them."""
-    with (folder / "examples").open("wb") as file, (folder / "offsets").open("wb") as offsets:
-        offsets.write(_OFFSET.pack(position := 0))
+    with ExitStack() as stack:
+        rows, tokens, offsets = (stack.enter_context((folder / name).open("wb")) for name in FILES[:3])
         for example in examples:
-            sequences = [
-                (tokens.ids, [(loss, len(list(run))) for loss, run in groupby(tokens.loss_mask)])
-                for tokens in example.sequences
-            ]
-            position += file.write(json.dumps([vars(example.row), sequences], separators=(",", ":")).encode())
-            offsets.write(_OFFSET.pack(position))
-        for written in (file, offsets):
+            sequences = example.sequences
+            offsets.write(_OFFSET.pack(rows.tell(), tokens.tell(), len(sequences)))
+            rows.write(json.dumps(vars(example.row), separators=(",", ":")).encode())
+            tokens.write(np.cumsum([len(sequence.ids) for sequence in sequences], dtype=np.int32).data)
+            tokens.writelines(np.array(sequence.ids, np.int32).data for sequence in sequences)
+            tokens.writelines(bytes(sequence.loss_mask) for sequence in sequences)
+        offsets.write(_OFFSET.pack(rows.tell(), tokens.tell(), 0))
+        for written in (rows, tokens, offsets):
             written.flush()
             os.fsync(written.fileno())
     (folder / "counts").write_text(json.dumps(counts))

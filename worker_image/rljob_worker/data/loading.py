@@ -36,7 +36,7 @@ class Data:
 
     @property
     def first_row(self) -> Row:
-        return (self.train or next(iter(self.eval.values())))[0].row
+        return (self.train or next(iter(self.eval.values()))).row(0)
 
 
 def load_data(
