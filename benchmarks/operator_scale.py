@@ -21,8 +21,8 @@ from aiohttp import web
 
 from benchmarks.process_memory import resident_bytes
 from rljob_api.protocol import HTTP_PORT, Report
-from rljob_operator.api import JOBS, PODS, Kind, Object
-from rljob_operator.poller import COPIES_PER_SECOND
+from rljob_operator.controller.poller import COPIES_PER_SECOND
+from rljob_operator.kube.async_client import JOBS, PODS, Kind, Object
 from tests.operator import kubelet
 from tests.operator.harness import Operator, running_operator
 from tests.operator.team import DECOUPLED, manifest

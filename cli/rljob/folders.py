@@ -17,10 +17,10 @@ import pydantic_core
 from rljob.local.status_files import EVENTS, STATUS
 from rljob_api.lifecycle import WorkerId
 from rljob_api.status import Phase, format_time
-from rljob_operator.dashboard.curves import RECENT_STEPS, SPARKLINE_POINTS, Curves
-from rljob_operator.dashboard.history import History, Json
-from rljob_operator.dashboard.kube import ApiError
-from rljob_operator.dashboard.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
+from rljob_operator.jobs.curves import RECENT_STEPS, SPARKLINE_POINTS, Curves
+from rljob_operator.jobs.history import History, Json
+from rljob_operator.jobs.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
+from rljob_operator.kube.client import ApiError
 from rljob_worker.output.lines import METRICS, SAMPLES, last_step, read_steps
 from rljob_worker.output.record import RECORD
 

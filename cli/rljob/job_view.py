@@ -14,7 +14,7 @@ from rljob.terminal import headline, printable, table
 from rljob_api.errors import UserError
 from rljob_api.spec.job import GROUP, KIND
 from rljob_api.status import Phase, parse_time
-from rljob_operator.dashboard.standing import blamed_worker
+from rljob_operator.jobs.standing import blamed_worker
 
 _MAX_CAUSE_LENGTH = 100
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))

@@ -16,15 +16,15 @@ from kubernetes.aio.config import ConfigException
 from pythonjsonlogger.json import JsonFormatter
 
 from rljob_api.errors import UserError
-from rljob_operator.api import Api, ApiError, load_credentials
-from rljob_operator.cache import Cache
-from rljob_operator.config import Config, load_config
-from rljob_operator.controller import Controller
-from rljob_operator.lease import Lease
-from rljob_operator.server import application
-from rljob_operator.tokens import load_key
-from rljob_operator.watch import Watcher, require_definition
-from rljob_operator.workers import WorkerClient, new_session
+from rljob_operator.controller.cache import Cache
+from rljob_operator.controller.controller import Controller
+from rljob_operator.controller.server import application
+from rljob_operator.controller.watch import Watcher, require_definition
+from rljob_operator.controller.workers import WorkerClient, new_session
+from rljob_operator.jobs.config import Config, load_config
+from rljob_operator.jobs.tokens import load_key
+from rljob_operator.kube.async_client import Api, ApiError, load_credentials
+from rljob_operator.kube.lease import Lease
 
 log = logging.getLogger("rljob_operator")
 

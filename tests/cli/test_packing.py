@@ -12,7 +12,7 @@ from rljob_api.validation import parse_spec
 from rljob_worker.data.sources import sources_of
 from rljob_worker.data.template import job_template
 from tests.algorithms.toy import without_costs
-from tests.dashboard.pods import files_of
+from tests.operator.pods import files_of
 from tests.support.jobs import run_job, write_manifest
 from tests.support.manifests import grpo_with
 from tests.support.tiny import tiny_model

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from rljob_operator.objects.overlay import overlay
+from rljob_operator.jobs.objects.overlay import overlay
 from tests.support.cluster.processes import DIE_WITH_PARENT, free_ports
 from tests.support.cluster.waiting import wait_for
 

@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from rljob_api.protocol import HTTP_PORT
 from rljob_api.status import JobStatus
-from rljob_operator.api import EVENTS, JOBS, PODS, Kind
-from rljob_operator.objects.overlay import overlay
+from rljob_operator.jobs.objects.overlay import overlay
+from rljob_operator.kube.async_client import EVENTS, JOBS, PODS, Kind
 from tests.operator import kubelet
 from tests.support.cluster.waiting import wait_for
 

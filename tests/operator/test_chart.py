@@ -3,8 +3,8 @@
 import pytest
 import yaml
 
-from rljob_operator.api import Kind
-from rljob_operator.config import Config
+from rljob_operator.jobs.config import Config
+from rljob_operator.kube.async_client import Kind
 from tests.operator.harness import CHART
 from tests.operator.team import Team
 from tests.support.cluster.client import run

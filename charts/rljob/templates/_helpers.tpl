@@ -22,7 +22,7 @@ app.kubernetes.io/component: operator
 {{- with $root.Values.imageRegistry }}{{ trimSuffix "/" . }}/{{ end }}{{ $image.repository }}:{{ $image.tag | default $root.Chart.AppVersion }}
 {{- end -}}
 
-{{/* What rljob_operator/config.py reads. */}}
+{{/* What rljob_operator/jobs/config.py reads. */}}
 {{- define "rljob.config" -}}
 {{- $worker := .Values.worker -}}
 {{- $images := dict -}}

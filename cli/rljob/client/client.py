@@ -13,9 +13,9 @@ from rljob_api.manifest import Manifest, load_manifest
 from rljob_api.overrides import apply_override
 from rljob_api.spec.job import PLURAL, RLJob
 from rljob_api.validation import parse_job
-from rljob_operator.dashboard.cluster import ClusterSource
-from rljob_operator.dashboard.history import Json, names_of
-from rljob_operator.dashboard.kube import APPLY_PATCH, ApiError, Kube, path
+from rljob_operator.jobs.cluster import ClusterSource
+from rljob_operator.jobs.history import Json, names_of
+from rljob_operator.kube.client import APPLY_PATCH, ApiError, Kube, path
 
 Submittable = RLJob | Mapping[str, Any] | str | os.PathLike[str]
 

@@ -19,8 +19,8 @@ from rljob_api.errors import UserError
 from rljob_api.lifecycle import WorkerId
 from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_api.status import JobStatus, Phase
-from rljob_operator.dashboard.history import Json, names_of
-from rljob_operator.dashboard.kube import ApiError, Kube, path
+from rljob_operator.jobs.history import Json, names_of
+from rljob_operator.kube.client import ApiError, Kube, path
 
 _MODEL = "model"
 _CLAIM_SCHEME = "pvc://"

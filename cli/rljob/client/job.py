@@ -13,10 +13,10 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import WorkerRole
 from rljob_api.spec.job import PLURAL
 from rljob_api.status import JobStatus, Phase
-from rljob_operator.dashboard.cluster import ClusterSource
-from rljob_operator.dashboard.history import Json
-from rljob_operator.dashboard.kube import ApiError, Kube, path
-from rljob_operator.dashboard.summary import summarize
+from rljob_operator.jobs.cluster import ClusterSource
+from rljob_operator.jobs.history import Json
+from rljob_operator.jobs.summary import summarize
+from rljob_operator.kube.client import ApiError, Kube, path
 
 _WATCH_SECONDS = 30
 _RETRY_SECONDS = 2

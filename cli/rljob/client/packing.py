@@ -25,7 +25,7 @@ from rljob_api.overrides import apply_override
 from rljob_api.spec import RLJob
 from rljob_api.spec.data import MAX_NAME_LENGTH, METRIC_NAME_PATTERN, DataSource, DataSpec
 from rljob_api.spec.models import ModelSource
-from rljob_operator.dashboard.history import Json
+from rljob_operator.jobs.history import Json
 from rljob_worker.data.sources import Role, Source, sources_of
 
 MAX_PACKED_BYTES = 1000 << 10  # a ConfigMap holds 1 MiB

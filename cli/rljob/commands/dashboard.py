@@ -11,7 +11,7 @@ from rljob.commands.options import Context, Kubeconfig
 from rljob_api.errors import UserError
 
 if TYPE_CHECKING:
-    from rljob_operator.dashboard.source import Source
+    from rljob_operator.jobs.source import Source
 
 _LOOPBACK = "127.0.0.1"
 
@@ -30,7 +30,7 @@ def dashboard(
     """Serve the dashboard on this machine, for the cluster or for local output folders."""
     from aiohttp import web
 
-    from rljob_operator.dashboard.server import for_this_machine
+    from rljob_operator.dashboard import for_this_machine
 
     source = _folder_source(folders) if folders else _cluster_source(namespace, context, kubeconfig)
     try:
@@ -56,8 +56,8 @@ def _folder_source(folders: list[Path]) -> "Source":
 
 
 def _cluster_source(namespace: str | None, context: str | None, kubeconfig: str | None) -> "Source":
-    from rljob_operator.dashboard.cluster import ClusterSource
-    from rljob_operator.dashboard.kube import Kube
+    from rljob_operator.jobs.cluster import ClusterSource
+    from rljob_operator.kube.client import Kube
 
     try:
         return ClusterSource(Kube.from_kubeconfig(context, kubeconfig), namespace)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as ProgressBar
 from rich.table import Column
 
 from rljob.local.runner import LocalRun
@@ -26,7 +27,7 @@ class Display:
         self._run = run
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._plain = plain or not self._console.is_interactive
-        self._bar = Progress(
+        self._bar = ProgressBar(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),

@@ -4,8 +4,8 @@ import argparse
 
 from aiohttp import web
 
-from rljob_operator.dashboard.kube import Kube
 from rljob_operator.dashboard.server import for_viewers
+from rljob_operator.kube.client import Kube
 
 
 def main() -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
-from rljob_operator.dashboard.history import Json
-from rljob_operator.dashboard.kube import ApiError
-from rljob_operator.dashboard.source import Source
-from rljob_operator.dashboard.standing import blamed_worker
 from rljob_operator.dashboard.step_time import step_time
-from rljob_operator.dashboard.summary import allocation, group_size, plan_of, summarize
+from rljob_operator.jobs.history import Json
+from rljob_operator.jobs.source import Source
+from rljob_operator.jobs.standing import blamed_worker
+from rljob_operator.jobs.summary import allocation, group_size, plan_of, summarize
+from rljob_operator.kube.client import ApiError
 
 _JOB = "/api/jobs/{namespace:[^/]+}/{name:[^/]+}"  # the default pattern would refuse a folder with braces in its name
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

@@ -11,10 +11,10 @@ import pydantic_core
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from rljob_operator.dashboard.cluster import ClusterSource
-from rljob_operator.dashboard.kube import ApiError, Kube
 from rljob_operator.dashboard.routes import ROUTES, Call
-from rljob_operator.dashboard.source import Source
+from rljob_operator.jobs.cluster import ClusterSource
+from rljob_operator.jobs.source import Source
+from rljob_operator.kube.client import ApiError, Kube
 
 _STATIC = Path(__file__).with_name("static")
 _MAX_REQUEST_BYTES = 4096

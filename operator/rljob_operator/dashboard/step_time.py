@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from rljob_api.plan import Plan
-from rljob_operator.dashboard.curves import STEP_PARTS
-from rljob_operator.dashboard.history import Json
+from rljob_operator.jobs.curves import STEP_PARTS
+from rljob_operator.jobs.history import Json
 
 _WORTH_MORE_SERVERS = 0.15
 _SERVERS_TO_SPARE = 0.03

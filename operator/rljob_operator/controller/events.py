@@ -1,0 +1,82 @@
+"""Tells of a change in a job's status: as an event, in the log and in the metrics."""
+
+import logging
+import time
+from collections.abc import Iterator
+
+from rljob_api.lifecycle import Cause
+from rljob_api.status import JobStatus, Phase, format_time
+from rljob_operator.controller import metrics
+from rljob_operator.jobs.job import Job
+from rljob_operator.kube.async_client import EVENTS, Api, ApiError
+
+log = logging.getLogger(__name__)
+
+_MAX_MESSAGE_LENGTH = 1024
+# Every job passes through these, which tell nothing that its pods do not.
+_UNREMARKABLE = ("Scheduling", "ContainerCreating", "Stopping", "Starting", "Ready", *Phase)
+_NORMAL = ("Loading", "Training", "Completed", "Suspending", "Suspended", "Queued", "WaitingForJob", "ScaledToZero")
+
+
+async def announce(api: Api, job: Job, new: JobStatus) -> None:
+    _count_restarts(job, new)
+    for cause in dict.fromkeys(_news(job.status, new)):
+        await record(api, job, cause)
+
+
+async def record(api: Api, job: Job, cause: Cause) -> None:
+    level = logging.INFO if cause.reason in _NORMAL else logging.WARNING
+    log.log(level, "%s: %s: %s", job.key, *cause, extra={"rljob": str(job.key), "reason": cause.reason})
+    event = {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": job.names.namespace, "generateName": f"{job.names.name}-"},
+        "involvedObject": {**job.names.reference, "namespace": job.names.namespace},
+        "type": "Normal" if cause.reason in _NORMAL else "Warning",
+        "reason": cause.reason,
+        "message": cause.message[:_MAX_MESSAGE_LENGTH],
+        "source": {"component": "rljob-operator"},
+        "count": 1,
+        **dict.fromkeys(("firstTimestamp", "lastTimestamp"), format_time(time.time())),
+    }
+    try:
+        await api.create(event)
+    except ApiError as error:
+        log.warning("%s: the event was not recorded: %s", job.key, error)
+
+
+async def latest_warning(api: Api, namespace: str, pod_uid: str) -> Cause | None:
+    selector = f"involvedObject.uid={pod_uid},type=Warning,source=kubelet"
+    events = [event async for event in api.each(EVENTS, namespace, fieldSelector=selector)]
+    if not events:
+        return None
+    event = max(events, key=lambda event: event.get("lastTimestamp") or "")
+    message = event.get("message", "")
+    missing = "not found" in message and ("secret" in message or "configmap" in message)
+    return Cause("MissingSecretOrConfigMap" if missing else event.get("reason") or "ContainerCreating", message)
+
+
+def _news(old: JobStatus, new: JobStatus) -> Iterator[Cause]:
+    changed = (old.phase, old.reason, old.restarts) != (new.phase, new.reason, new.restarts)
+    if changed and (new.reason == "Suspended" or new.reason not in _UNREMARKABLE):
+        yield Cause(new.reason, new.message)
+    failures = [
+        Cause(after.last_failure.reason, after.last_failure.message)
+        for before, after in zip(old.servers, new.servers, strict=False)
+        if after.last_failure and after.last_failure != before.last_failure
+    ]
+    yield from failures
+    servers, earlier = new.condition("ServersReady"), old.condition("ServersReady")
+    told = (*_UNREMARKABLE, new.reason, earlier and earlier.reason, *(failure.reason for failure in failures))
+    if servers and servers.reason not in told:
+        yield Cause(servers.reason, servers.message)
+    yield from (Cause("Warning", warning) for warning in new.warnings if warning not in old.warnings)
+
+
+def _count_restarts(job: Job, new: JobStatus) -> None:
+    if new.restarts > job.status.restarts:
+        metrics.count_restart(job.key, "trainer", new.reason)
+    for before, after in zip(job.status.servers, new.servers, strict=False):
+        if after.attempt > before.attempt:
+            failure = after.last_failure if after.last_failure != before.last_failure else None
+            metrics.count_restart(job.key, "generation", failure.reason if failure else "Preempted")

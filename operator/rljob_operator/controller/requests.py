@@ -1,0 +1,46 @@
+"""Requests that are made for a job."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+
+from rljob_operator.jobs.job import Blocked
+from rljob_operator.kube.async_client import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Api, ApiError, Kind, Object
+
+_READABLE = (CLAIMS, CONFIG_MAPS, PODS, SERVICES)
+
+
+async def create(api: Api, body: Object) -> Object | None:
+    """Like Api.create, but a refusal is told in the words of a job's status."""
+    kind, namespace, name = Kind.of(body), body["metadata"]["namespace"], body["metadata"]["name"]
+    try:
+        return await api.create(body)
+    except ApiError as error:
+        message = f"{body['kind']} {name} was refused: {error}"
+        if error.code in (400, 413, 422):
+            raise Blocked(f"Invalid{body['kind']}", message, fatal=True) from None
+        if error.code not in (403, 404):
+            raise
+        over_quota = "quota: " in str(error)
+    # A quota is checked before the name is, so it may be full of this very object.
+    if over_quota and kind in _READABLE and await api.get(kind, namespace, name):
+        return None
+    raise Blocked("QuotaExceeded" if over_quota else f"{body['kind']}Refused", message)
+
+
+async def patch(api: Api, body: Object, changes: Object) -> Object:
+    """Changes the stored object of this one's name. Raises Blocked if that is refused."""
+    namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
+    try:
+        return await api.request("PATCH", Kind.of(body).path(namespace, name), changes)
+    except ApiError as error:
+        if error.code not in (400, 403, 422):
+            raise
+        message = f"{body['kind']} {name} was changed, and cannot be set right: {error}. Delete it."
+        raise Blocked(f"{body['kind']}Refused", message) from None
+
+
+async def together(requests: Iterable[Awaitable[object]]) -> None:
+    """Raises the first error only when all have ended, so that none is under way during the job's next look."""
+    for result in await asyncio.gather(*requests, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result

@@ -1,0 +1,80 @@
+"""An RLJob as the operator holds it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from rljob_api.errors import UserError
+from rljob_api.lifecycle import Cause, Obstacle
+from rljob_api.plan import Plan, make_plan
+from rljob_api.spec import RLJobSpec
+from rljob_api.status import JobStatus
+from rljob_api.validation import parse_spec
+from rljob_operator.jobs.names import Key, Names
+from rljob_operator.kube.async_client import Object
+
+
+class Blocked(Exception):
+    """The job cannot go on, for now or for good."""
+
+    def __init__(self, reason: str, message: str, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.obstacle = Obstacle(Cause(reason, message), fatal)
+
+
+@dataclass
+class Definition:
+    """One generation of the spec. It is parsed when first used, and once."""
+
+    written: Object
+    generation: int
+
+    @cached_property
+    def parsed(self) -> tuple[RLJobSpec, Plan] | Cause:
+        try:
+            spec = parse_spec(self.written)
+            return spec, make_plan(spec)
+        except UserError as error:
+            return Cause(error.reason, str(error))
+
+
+@dataclass(frozen=True)
+class Job:
+    names: Names
+    version: int
+    labels: dict[str, str]
+    deleting: bool
+    definition: Definition
+    status: JobStatus = field(repr=False)
+
+    @classmethod
+    def read(cls, body: Object, earlier: "Job | None" = None) -> "Job":
+        metadata = body["metadata"]
+        names = Names(metadata["namespace"], metadata["name"], metadata["uid"])
+        definition = Definition(body["spec"], metadata["generation"])
+        if earlier and earlier.names == names and earlier.definition.generation == definition.generation:
+            definition = earlier.definition
+        status = JobStatus.model_validate(body.get("status") or {})
+        labels, deleting = metadata.get("labels") or {}, "deletionTimestamp" in metadata
+        return cls(names, int(metadata["resourceVersion"]), labels, deleting, definition, status)
+
+    @property
+    def key(self) -> Key:
+        return Key(self.names.namespace, self.names.name)
+
+    @property
+    def uid(self) -> str:
+        return self.names.uid
+
+    @property
+    def spec(self) -> RLJobSpec:
+        return self._valid()[0]
+
+    @property
+    def plan(self) -> Plan:
+        return self._valid()[1]
+
+    def _valid(self) -> tuple[RLJobSpec, Plan]:
+        parsed = self.definition.parsed
+        if isinstance(parsed, Cause):
+            raise Blocked(*parsed, fatal=True)
+        return parsed

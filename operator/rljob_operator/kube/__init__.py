@@ -1,0 +1,1 @@
+"""Kubernetes through its official client: requests, watches, exec and the Lease. Objects are plain dicts."""
