@@ -1,6 +1,6 @@
 """Reads a manifest file: its RLJobs, and the ConfigMaps and other objects beside them."""
 
-import codecs
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +55,7 @@ def _read_text(path: Path) -> str:
     if len(content) > MAX_MANIFEST_BYTES:
         raise ManifestError(f"is larger than {MAX_MANIFEST_BYTES >> 20} MiB. Keep data in files of its own.")
     try:
-        return content.decode("utf-16" if content.startswith((codecs.BOM_LE, codecs.BOM_BE)) else "utf-8-sig")
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise ManifestError(f"line {line}: is not UTF-8 text. Save the file as UTF-8.") from None

@@ -82,10 +82,11 @@ def test_scalars_mean_what_they_mean_to_kubectl(api_server):
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: f"\ufeff{text}".encode("utf-16-be"),
         lambda text: f"# a comment\n---\n---\n{text}---\n# nothing more\n",
         lambda text: json.dumps({"kind": "List", "items": list(yaml.safe_load_all(text))}, indent="\t"),
     ],
-    ids=["crlf", "bom", "utf-16", "empty documents", "json list"],
+    ids=["crlf", "bom", "utf-16", "big-endian", "empty documents", "json list"],
 )
 def test_files_as_people_save_them(tmp_path, save):
     manifest = load(tmp_path, save(f"{CONFIG_MAP}---\n{JOB}"))
@@ -105,6 +106,7 @@ def test_files_as_people_save_them(tmp_path, save):
         ("spec:\n\tsteps: 1\n", "line 2: not valid YAML.* spaces, not tabs"),
         ("spec:\n  steps: 1\n  steps: 2\n", "line 3: `steps` is given twice"),
         ("a: 1\n# caf\xe9\n".encode("latin-1"), "line 2: is not UTF-8"),
+        ("a: 1\nb: 2".encode("utf-16")[:-1], "line 2: is not UTF-8"),
         (JOB + "---\nkind: ConfigMap\nmetadata: {name: a}\ndata: {b: 1}", "ConfigMap a: data must map names to text"),
         ("#" * (MAX_MANIFEST_BYTES + 1), "larger than 4 MiB"),
         ("a: &a [*a]", "Use fewer aliases"),

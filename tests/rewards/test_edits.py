@@ -55,3 +55,10 @@ def test_a_job_trains_on_the_code_that_it_checked_at_its_start(tmp_path, allocat
     models = {"actor": {"path": str(tiny_model(tmp_path / "actor"))}}
     spec = spec_for(write_lines("a.jsonl", [{"prompt": "a"}]), models=models, steps=1, **settings)
     assert run_job(spec.as_written(), tmp_path).metrics[0]["reward"] == 1
+
+
+@pytest.mark.parametrize(("first_line", "encoding"), [("", "utf-8"), ("", "utf-8-sig"), ("# coding: cp1252", "cp1252")])
+def test_code_is_decoded_as_python_decodes_it(first_line, encoding):
+    spec = function("")
+    Path("mine.py").write_bytes(f"{first_line}\r\ndef f(completions): return [ord('€')]\r\n".encode(encoding))
+    assert values(score(spec, ["a"])) == [[ord("€")]]

@@ -166,7 +166,7 @@ class _Packer:
         sections: dict[str, dict[str, str]] = {}
         for key, content in sorted(self._files.items()):
             # The API server reads an apply patch as YAML, which takes only printable text.
-            if content.isascii() and content.translate(None, b"\t\r\n").decode().isprintable():
+            if re.fullmatch(rb"[\t\r\n -~]*", content):
                 sections.setdefault("data", {})[key] = content.decode()
             else:
                 sections.setdefault("binaryData", {})[key] = base64.b64encode(content).decode()

@@ -1,7 +1,7 @@
-"""Tells a file's format and encoding from its content, and streams its records."""
+"""Tells a file's format from its content, and streams its records."""
 
-import codecs
 import io
+import json
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TextIO
@@ -15,12 +15,6 @@ from rljob_worker.data.unpacking import unpacked
 # Where each record is, in words, and the record.
 Records = Iterator[tuple[str, dict[str, Any]]]
 
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _NOT_DATA = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -56,15 +50,14 @@ def _read_text(file: Any, start: bytes, name: str, headers: Collection[str]) -> 
         if start.startswith(mark):
             raise DataError(f"{name}: is {what}.")
     suffix = PurePosixPath(name.lower().removesuffix(".gz")).suffix
-    encoding = next((encoding for mark, encoding in _ENCODINGS.items() if start.startswith(mark)), "utf-8-sig")
-    head = start.decode(encoding, errors="ignore")
+    # Bytes that are not UTF-8 pass as surrogates, and are reported with the row that holds them.
+    text = io.TextIOWrapper(file, json.detect_encoding(start), errors="surrogateescape")
+    head = start.decode(text.encoding, errors="ignore")
     if suffix == ".parquet":
         raise DataError(f"{name}: does not start as a Parquet file does. Fetch or write it again.")
     if "\0" in head:
         line = head.count("\n", 0, head.index("\0")) + 1
         raise DataError(f"{name}, line {line}: has a NUL byte, so it is not plain text. Save it as UTF-8.")
-    # Bytes that are not UTF-8 pass as surrogates, and are reported with the row that holds them.
-    text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
     if suffix == ".txt":
         return _read_lines(text, name)
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and head.lstrip()[:1] in "{["):
