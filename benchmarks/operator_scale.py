@@ -22,7 +22,7 @@ from aiohttp import web
 from benchmarks.process_memory import resident_bytes
 from rljob_api.protocol import HTTP_PORT, Report
 from rljob_operator.controller.poller import COPIES_PER_SECOND
-from rljob_operator.kube.async_client import JOBS, PODS, Kind, Object
+from rljob_operator.kube.kinds import JOBS, PODS, Kind, Object
 from tests.operator import kubelet
 from tests.operator.harness import Operator, running_operator
 from tests.operator.team import DECOUPLED, manifest
@@ -155,11 +155,11 @@ async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, 
         address = HANGS if pod["labels"]["rljob.dev/job"] in hanging else ANSWERS
         # Servers are never polled, and Kubernetes would try for ever to put a loopback address in their Service.
         address = address if pod["labels"]["rljob.dev/role"] == "trainer" else None
-        return PODS.path(NAMESPACE, f"{pod['name']}/status"), {"status": kubelet.running(time.time(), address)}
+        return PODS.path(NAMESPACE, pod["name"], "status"), {"status": kubelet.running(time.time(), address)}
 
     def binding(pod: Object) -> tuple[str, Object]:
         body = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": pod["name"]}, "target": {"name": "node"}}
-        return PODS.path(NAMESPACE, f"{pod['name']}/binding"), body
+        return PODS.path(NAMESPACE, pod["name"], "binding"), body
 
     async with workers.serving():
         await send(session, "POST", map(binding, pods))

@@ -20,7 +20,7 @@ from rljob_api.status import Phase, format_time
 from rljob_operator.jobs.curves import RECENT_STEPS, SPARKLINE_POINTS, Curves
 from rljob_operator.jobs.history import History, Json
 from rljob_operator.jobs.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
-from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.errors import ApiError
 from rljob_worker.output.lines import METRICS, SAMPLES, last_step, read_steps
 from rljob_worker.output.record import RECORD
 

@@ -11,8 +11,6 @@ import sys
 from pathlib import Path
 
 from aiohttp import web
-from kubernetes.aio.client import ApiClient
-from kubernetes.aio.config import ConfigException
 from pythonjsonlogger.json import JsonFormatter
 
 from rljob_api.errors import UserError
@@ -23,10 +21,14 @@ from rljob_operator.controller.watch import Watcher, require_definition
 from rljob_operator.controller.workers import WorkerClient, new_session
 from rljob_operator.jobs.config import Config, load_config
 from rljob_operator.jobs.tokens import load_key
-from rljob_operator.kube.async_client import Api, ApiError, load_credentials
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
 from rljob_operator.kube.lease import Lease
 
 log = logging.getLogger("rljob_operator")
+
+# More only add TLS handshakes, which are what a busy API server can least afford.
+_CONNECTIONS = 24
 
 
 def main() -> None:
@@ -41,7 +43,7 @@ def main() -> None:
         gc.freeze()
         gc.set_threshold(20_000)
         asyncio.run(_run(config, arguments.host))
-    except (UserError, ConfigException) as error:
+    except UserError as error:
         sys.exit(f"rljob-operator: {error}")
 
 
@@ -57,24 +59,23 @@ def _set_up_logging(config: Config) -> None:
 
 async def _run(config: Config, host: str | None) -> None:
     stopping = asyncio.Event()
-    _stop_on_signals(stopping)
-    credentials = await load_credentials()
-    # The Lease has a connection of its own, so that a burst of jobs cannot keep it from being renewed.
-    async with ApiClient(credentials) as connection, ApiClient(credentials) as for_lease, new_session() as session:
-        api, cache = Api(connection), Cache()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # The Lease and the watches never wait for a connection, so that a burst of jobs cannot hold them up.
+    async with AsyncKube.connect(_CONNECTIONS) as api, AsyncKube.connect() as unqueued, new_session() as session:
+        cache = Cache()
         if (key := await _connect(api, config, stopping)) is None:
             return
         client = WorkerClient(session, key)
         controller = Controller(api, cache, config, key, client)
-        watcher = Watcher(api, cache, config, controller)
+        watcher = Watcher(unqueued, cache, config, controller)
         identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
-        lease = Lease(Api(for_lease), config.namespace, config.name, identity, config.lease_seconds)
+        lease = Lease(unqueued, config.namespace, config.name, identity, config.lease_seconds)
         server = web.AppRunner(application(cache, controller, client), access_log=None)
         await server.setup()
         await web.TCPSite(server, host, config.port).start()
-        ours = [asyncio.create_task(work) for work in (lease.run(controller.lead), watcher.audit(), stopping.wait())]
-        tasks = [*ours, *await watcher.start()]
-        _stop_on_signals(stopping)  # kopf has set its own handlers
+        work = (lease.run(controller.lead), watcher.listen(), watcher.audit(), stopping.wait())
+        tasks = [asyncio.create_task(each) for each in work]
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
@@ -83,11 +84,9 @@ async def _run(config: Config, host: str | None) -> None:
         await server.cleanup()
         for task in ended:
             task.result()
-        if not stopping.is_set():
-            raise UserError("A watch has ended. Exiting, to be started again.")
 
 
-async def _connect(api: Api, config: Config, stopping: asyncio.Event) -> bytes | None:
+async def _connect(api: AsyncKube, config: Config, stopping: asyncio.Event) -> bytes | None:
     """The operator's key, once the API server answers and knows RLJobs."""
     while not stopping.is_set():
         try:
@@ -97,11 +96,6 @@ async def _connect(api: Api, config: Config, stopping: asyncio.Event) -> bytes |
             log.warning("Cannot start yet: %s", error)
             await asyncio.sleep(2)
     return None
-
-
-def _stop_on_signals(stopping: asyncio.Event) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
 
 if __name__ == "__main__":

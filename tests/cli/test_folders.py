@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from rljob.folders import FolderSource
-from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.errors import ApiError
 from tests.operator.dashboard.servers import write_folder
 
 PLACES = [

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from rljob_api import protocol
 from rljob_api.protocol import Assignment, Outcome
-from rljob_operator.kube.async_client import CONFIG_MAPS, PODS, SECRETS
+from rljob_operator.kube.kinds import CONFIG_MAPS, PODS, SECRETS
 from tests.operator import kubelet
 from tests.operator.team import Refused
 from tests.support.cluster.waiting import wait_for

@@ -13,7 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from rljob_api.protocol import HTTP_PORT
 from rljob_api.status import JobStatus
 from rljob_operator.jobs.objects.overlay import overlay
-from rljob_operator.kube.async_client import EVENTS, JOBS, PODS, Kind
+from rljob_operator.kube.kinds import EVENTS, JOBS, PODS, Kind
 from tests.operator import kubelet
 from tests.support.cluster.waiting import wait_for
 
@@ -46,7 +46,7 @@ class Team:
         """None for what is not there."""
         content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self.api_server.token}", "Content-Type": content_type}
-        url = f"{self.api_server.url}{kind.path(self.namespace, name)}?{query}"
+        url = f"{self.api_server.url}{kind.path(self.namespace, *filter(None, name.split('/')))}?{query}"
         request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
         try:
             with self._opener.open(request, timeout=60) as reply:

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from rljob_operator.jobs.config import Config
-from rljob_operator.kube.async_client import Kind
+from rljob_operator.kube.kinds import Kind
 from tests.operator.harness import CHART
 from tests.operator.team import Team
 from tests.support.cluster.client import run

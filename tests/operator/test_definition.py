@@ -9,7 +9,7 @@ from rljob_api.crd import generated_files
 from rljob_api.crd.schema import flat_schema
 from rljob_api.kubeyaml import load_documents
 from rljob_api.spec import RLJobSpec
-from rljob_operator.kube.async_client import JOBS
+from rljob_operator.kube.kinds import JOBS
 from tests.operator.harness import ROOT, install_crd
 from tests.operator.team import DECOUPLED, Refused, Team, manifest
 from tests.support.cluster.waiting import wait_for

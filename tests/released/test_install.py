@@ -65,7 +65,7 @@ def test_an_installed_copy_trains(source, wheel, repository, tmp_path):
 def test_the_operator_installs_and_starts_without_torch(wheel, tmp_path):
     programs = install(tmp_path, f"rljob[operator] @ {wheel.as_uri()}")
     installed = {each["name"] for each in json.loads(run(programs / "pip", "list", "--format=json", env=AWAY).stdout)}
-    assert "kopf" in installed and not installed & {"torch", "numpy", "transformers"}
+    assert "python-json-logger" in installed and not installed & {"torch", "numpy", "transformers"}
     for module in ("rljob_operator", "rljob_operator.dashboard", "rljob"):
         assert "sage" in run(programs / "python", "-I", "-m", module, "--help").stdout
     names = zipfile.ZipFile(wheel).namelist()

@@ -11,11 +11,13 @@ from rljob.client.packing import pack
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest, load_manifest
 from rljob_api.overrides import apply_override
-from rljob_api.spec.job import PLURAL, RLJob
+from rljob_api.spec.job import RLJob
 from rljob_api.validation import parse_job
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.history import Json, names_of
-from rljob_operator.kube.client import APPLY_PATCH, ApiError, Kube, path
+from rljob_operator.kube.client import Kube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import JOBS, Kind, version_path
 
 Submittable = RLJob | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -88,7 +90,7 @@ class Client:
         try:
             if "name" in job["metadata"]:
                 return self._apply(job, **query)
-            return dict(self._kube.request("POST", path(PLURAL, self._namespace_of(job)), job, query))
+            return dict(self._kube.request("POST", JOBS.path(self._namespace_of(job)), job, **query))
         except ApiError as error:
             if error.status == 422 and "cannot be changed" in str(error):
                 name = job["metadata"]["name"]
@@ -98,13 +100,13 @@ class Client:
 
     def _apply(self, body: Json, manager: str = "rljob", **query: Any) -> Json:
         api_version, kind = str(body.get("apiVersion")), body["kind"]
-        resource = next((each for each in self._kube.resources(api_version) if each["kind"] == kind), None)
+        served = self._kube.get(version_path(api_version))["resources"]
+        resource = next((each for each in served if each["kind"] == kind and "/" not in each["name"]), None)
         if resource is None:
             raise UserError(f"This cluster has no {kind} in {api_version}. Check its apiVersion and kind.")
         namespace = self._namespace_of(body) if resource["namespaced"] else None
-        route = path(resource["name"], namespace, body["metadata"]["name"], api_version=api_version)
-        query |= {"fieldManager": manager, "force": "true"}
-        return dict(self._kube.request("PATCH", route, body, query, content_type=APPLY_PATCH))
+        route = Kind(api_version, resource["name"]).path(namespace, body["metadata"]["name"])
+        return dict(self._kube.request("PATCH", route, body, fieldManager=manager, force=True, **query))
 
     def _namespace_of(self, body: Json) -> str:
         written = body["metadata"].get("namespace")

@@ -1,34 +1,29 @@
 """Copies a finished job's model to this machine, from object storage or, through a short-lived pod, from a claim."""
 
 import io
-import json
 import shutil
 import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlencode
-
-import websocket
-from kubernetes.stream.ws_client import create_websocket
 
 from rljob_api.errors import UserError
 from rljob_api.lifecycle import WorkerId
 from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_api.status import JobStatus, Phase
 from rljob_operator.jobs.history import Json, names_of
-from rljob_operator.kube.client import ApiError, Kube, path
+from rljob_operator.kube.client import Kube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.exec import output_of
+from rljob_operator.kube.kinds import PODS
 
 _MODEL = "model"
 _CLAIM_SCHEME = "pvc://"
 _MOUNT = "/storage"
 _START_SECONDS = 900
-_SILENCE_SECONDS = 300
 _POD_SECONDS = 12 * 3600  # it ends by itself, should this process be killed
-_STDOUT, _STDERR, _RESULT = 1, 2, 3  # the channels of an exec
 
 
 def download(kube: Kube, job: Json, target: Path) -> Path:
@@ -48,7 +43,7 @@ def download(kube: Kube, job: Json, target: Path) -> Path:
             else:
                 _from_storage(f"{status.output_uri}/{_MODEL}", Path(staging, _MODEL))
             Path(staging, _MODEL).replace(target)
-    except (OSError, tarfile.TarError, websocket.WebSocketException) as error:
+    except (OSError, tarfile.TarError) as error:
         raise UserError(f"{status.output_uri}/{_MODEL} could not be copied to {target}: {error}") from None
     return target
 
@@ -73,16 +68,14 @@ def _from_storage(uri: str, folder: Path) -> None:
 
 def _from_claim(kube: Kube, job: Json, status: JobStatus, staging: Path) -> None:
     claim, _, folder = (status.output_uri or "").removeprefix(_CLAIM_SCHEME).partition("/")
-    with _running(kube, _reader_pod(kube, job, status, claim)) as route:
-        command = ("tar", "-C", f"{_MOUNT}/{folder}", "-cf", "-", _MODEL)
-        query = urlencode({"command": command, "stdout": "true", "stderr": "true"}, doseq=True)
-        url = f"ws{kube.configuration.host.removeprefix('http')}{route}/exec?{query}"
-        with closing(create_websocket(kube.configuration, url, kube.authorization())) as socket:
-            socket.settimeout(_SILENCE_SECONDS)
-            output = io.BufferedReader(_ExecOutput(socket), 1 << 20)
-            with tarfile.open(fileobj=output, mode="r|", bufsize=1 << 20) as archive:
-                archive.extractall(staging, filter="data")
-            shutil.copyfileobj(output, io.BytesIO())  # up to tar's verdict
+    command = ("tar", "-C", f"{_MOUNT}/{folder}", "-cf", "-", _MODEL)
+    with (
+        _running(kube, _reader_pod(kube, job, status, claim)) as pod,
+        output_of(kube, job["metadata"]["namespace"], pod, command) as output,
+    ):
+        with tarfile.open(fileobj=output, mode="r|", bufsize=1 << 20) as archive:
+            archive.extractall(staging, filter="data")
+        shutil.copyfileobj(output, io.BytesIO())  # up to tar's verdict, so a broken copy is never kept
 
 
 def _reader_pod(kube: Kube, job: Json, status: JobStatus, claim: str) -> Json:
@@ -91,7 +84,7 @@ def _reader_pod(kube: Kube, job: Json, status: JobStatus, claim: str) -> Json:
     like: Json = {"securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}}
     like["imagePullSecrets"] = job["spec"].get("imagePullSecrets", [])
     with suppress(ApiError):
-        trainer = kube.get(path("pods", names.namespace, names.pod(WorkerId("trainer", 0, status.attempt))))["spec"]
+        trainer = kube.get(PODS.path(names.namespace, names.pod(WorkerId("trainer", 0, status.attempt))))["spec"]
         like = {key: trainer[key] for key in (*like, "tolerations", "nodeSelector") if key in trainer}
     resources = {"cpu": "100m", "memory": "128Mi"}
     container = {
@@ -122,7 +115,8 @@ def _reader_pod(kube: Kube, job: Json, status: JobStatus, claim: str) -> Json:
 @contextmanager
 def _running(kube: Kube, pod: Json) -> Iterator[str]:
     namespace, deadline = pod["metadata"]["namespace"], time.monotonic() + _START_SECONDS
-    route = path("pods", namespace, kube.request("POST", path("pods", namespace), pod)["metadata"]["name"])
+    name = kube.request("POST", PODS.path(namespace), pod)["metadata"]["name"]
+    route = PODS.path(namespace, name)
     try:
         while (status := kube.get(route)["status"])["phase"] != "Running":
             if status["phase"] != "Pending" or time.monotonic() > deadline:
@@ -131,34 +125,7 @@ def _running(kube: Kube, pod: Json) -> Iterator[str]:
                 why = " ".join(filter(None, (detail.get("message") for detail in details)))
                 raise OSError(f"the pod that was to read the claim is {status['phase']}. {why}")
             time.sleep(0.5)
-        yield route
+        yield name
     finally:
         with suppress(ApiError):
             kube.request("DELETE", route)
-
-
-class _ExecOutput(io.RawIOBase):
-    """A command's standard output. It ends only when the command has succeeded, so a broken copy is never kept."""
-
-    def __init__(self, socket: Any) -> None:
-        self._socket, self._pending, self._errors, self._done = socket, memoryview(b""), b"", False
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._pending and not self._done:
-            kind, frame = self._socket.recv_data()
-            if kind == websocket.ABNF.OPCODE_CLOSE:
-                raise OSError("the connection was lost. Try again.")
-            if frame[0] == _STDOUT:
-                self._pending = memoryview(frame)[1:]
-            elif frame[0] == _STDERR:
-                self._errors = (self._errors + frame[1:])[-1000:]
-            elif frame[0] == _RESULT and frame[1:]:
-                result, self._done = json.loads(frame[1:]), True
-                if result.get("status") != "Success":
-                    raise OSError(self._errors.decode(errors="replace").strip() or result.get("message"))
-        size = min(len(buffer), len(self._pending))
-        buffer[:size], self._pending = self._pending[:size], self._pending[size:]
-        return size

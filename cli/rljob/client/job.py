@@ -1,22 +1,22 @@
 """One job in a cluster."""
 
-import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from rljob.client.download import download
 from rljob_api.errors import UserError
 from rljob_api.protocol import WorkerRole
-from rljob_api.spec.job import PLURAL
 from rljob_api.status import JobStatus, Phase
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.history import Json
 from rljob_operator.jobs.summary import summarize
-from rljob_operator.kube.client import ApiError, Kube, path
+from rljob_operator.kube.client import Kube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import JOBS
 
 _WATCH_SECONDS = 30
 _RETRY_SECONDS = 2
@@ -117,8 +117,9 @@ class Job:
         if len(pods) <= previous:
             which = f"{'earlier ' if previous else ''}{role} pod {index}"
             raise UserError(f"{self.name} has no {which}. It is {self.status.phase}: {self.status.message}")
-        for line in _lines(self._source.log_stream(self.manifest, pods[previous]["name"], tail, follow)):
-            yield line.decode(errors="replace")
+        with self._source.open_log(self.manifest, pods[previous]["name"], tail, follow) as log:
+            for line in log:
+                yield line.decode(errors="replace").removesuffix("\n")
 
     def suspend(self) -> None:
         self._source.suspend(self.manifest, True)
@@ -138,36 +139,25 @@ class Job:
     def delete(self) -> None:
         """Deletes the job and its pods. Its output stays."""
         only_this = {"preconditions": {"uid": self.manifest["metadata"]["uid"]}}
-        self._kube.request("DELETE", path(PLURAL, self.namespace, self.name), only_this)
+        self._kube.request("DELETE", JOBS.path(self.namespace, self.name), only_this)
 
     def _statuses(self, seconds: float) -> Iterator[JobStatus]:
         yield self.refresh()
         if seconds <= 0:
             return
-        stream = self._kube.stream(
-            path(PLURAL, self.namespace),
-            watch="true",
-            fieldSelector=f"metadata.name={self.name}",
-            timeoutSeconds=math.ceil(seconds),
-            resourceVersion=self.manifest["metadata"]["resourceVersion"],
-        )
-        for event in map(json.loads, _lines(stream)):
-            if event["type"] == "ERROR":
-                # The version is too old to go on from: the job has not changed for a long time.
-                time.sleep(min(seconds, _RETRY_SECONDS))
-            if event["type"] != "MODIFIED":
-                return
-            self.manifest = event["object"]
-            yield self.status
+        which = {"fieldSelector": f"metadata.name={self.name}"}
+        which["resourceVersion"] = self.manifest["metadata"]["resourceVersion"]
+        try:
+            for event in self._kube.watch(JOBS.path(self.namespace), math.ceil(seconds), **which):
+                if event["type"] != "MODIFIED":
+                    return
+                self.manifest = event["object"]
+                yield self.status
+        except ApiError as error:
+            if error.status != 410:
+                raise
+            # The version is too old to go on from: the job has not changed for a long time.
+            time.sleep(min(seconds, _RETRY_SECONDS))
 
     def _deleted(self) -> UserError:
         return UserError(f"{self.name} was deleted from {self.namespace}.")
-
-
-def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for chunk in chunks:
-        *whole, rest = (rest + chunk).split(b"\n")
-        yield from whole
-    if rest:
-        yield rest

@@ -13,7 +13,8 @@ from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.objects.pods import worker_pod
 from rljob_operator.jobs.objects.queues import GANG_KINDS, POD_GROUP_SCHEDULERS, pod_group
 from rljob_operator.jobs.pod import Pod
-from rljob_operator.kube.async_client import PODS, Api
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.kinds import PODS
 
 # Requests at once for one job. It also bounds how many are wasted when a quota refuses them all.
 _BATCH = 8
@@ -63,7 +64,7 @@ def _finished_gangs(pods: list[Pod], decision: Decision) -> set[int]:
 
 
 class Executor:
-    def __init__(self, api: Api, cache: Cache, config: Config) -> None:
+    def __init__(self, api: AsyncKube, cache: Cache, config: Config) -> None:
         self._api, self._cache, self._config = api, cache, config
 
     async def remove(self, job: Job, changes: Changes) -> None:

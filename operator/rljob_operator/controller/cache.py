@@ -5,7 +5,7 @@ from collections import deque
 from rljob_operator.jobs.job import Job
 from rljob_operator.jobs.names import Key
 from rljob_operator.jobs.pod import Pod
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 
 class Cache:

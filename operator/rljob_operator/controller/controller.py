@@ -18,7 +18,9 @@ from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.job import Job
 from rljob_operator.jobs.names import Key
 from rljob_operator.jobs.tokens import load_key
-from rljob_operator.kube.async_client import CONFIG_MAPS, Api, ApiError
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import CONFIG_MAPS
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ _PATROL_SECONDS, _CHECKS_PER_SECOND = 10, 5
 
 
 class Controller:
-    def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, client: WorkerClient) -> None:
+    def __init__(self, api: AsyncKube, cache: Cache, config: Config, key: bytes, client: WorkerClient) -> None:
         self._api, self._cache, self._client = api, cache, client
         self._config, self._key = config, key
         self._reconciler = Reconciler(api, cache, config, key)
@@ -92,7 +94,7 @@ class Controller:
         except Exception as error:
             delay = self._delays[key] = min(2 * self._delays.get(key, 0.25), _MAX_RETRY_SECONDS)
             # The job was changed or deleted meanwhile, and the watch is about to say so.
-            if not (isinstance(error, ApiError) and error.code in (404, 409)):
+            if not (isinstance(error, ApiError) and error.status in (404, 409)):
                 metrics.RECONCILE_ERRORS.inc()
                 log.error("%s: %s. Trying again in %g s.", key, error, delay, exc_info=not isinstance(error, ApiError))
             return time.time() + delay

@@ -8,7 +8,9 @@ from rljob_api.lifecycle import Cause
 from rljob_api.status import JobStatus, Phase, format_time
 from rljob_operator.controller import metrics
 from rljob_operator.jobs.job import Job
-from rljob_operator.kube.async_client import EVENTS, Api, ApiError
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import EVENTS
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +20,13 @@ _UNREMARKABLE = ("Scheduling", "ContainerCreating", "Stopping", "Starting", "Rea
 _NORMAL = ("Loading", "Training", "Completed", "Suspending", "Suspended", "Queued", "WaitingForJob", "ScaledToZero")
 
 
-async def announce(api: Api, job: Job, new: JobStatus) -> None:
+async def announce(api: AsyncKube, job: Job, new: JobStatus) -> None:
     _count_restarts(job, new)
     for cause in dict.fromkeys(_news(job.status, new)):
         await record(api, job, cause)
 
 
-async def record(api: Api, job: Job, cause: Cause) -> None:
+async def record(api: AsyncKube, job: Job, cause: Cause) -> None:
     level = logging.INFO if cause.reason in _NORMAL else logging.WARNING
     log.log(level, "%s: %s: %s", job.key, *cause, extra={"rljob": str(job.key), "reason": cause.reason})
     event = {
@@ -45,7 +47,7 @@ async def record(api: Api, job: Job, cause: Cause) -> None:
         log.warning("%s: the event was not recorded: %s", job.key, error)
 
 
-async def latest_warning(api: Api, namespace: str, pod_uid: str) -> Cause | None:
+async def latest_warning(api: AsyncKube, namespace: str, pod_uid: str) -> Cause | None:
     selector = f"involvedObject.uid={pod_uid},type=Warning,source=kubelet"
     events = [event async for event in api.each(EVENTS, namespace, fieldSelector=selector)]
     if not events:

@@ -18,7 +18,7 @@ from rljob_operator.controller.workers import WorkerClient, WorkerError
 from rljob_operator.jobs.job import Job
 from rljob_operator.jobs.names import Key
 from rljob_operator.jobs.pod import Pod
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 log = logging.getLogger(__name__)
 

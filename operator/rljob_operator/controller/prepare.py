@@ -12,11 +12,12 @@ from rljob_operator.jobs.objects.queues import choose_scheduler
 from rljob_operator.jobs.objects.shared import files_digest, network_policies, pinned_files, secret
 from rljob_operator.jobs.objects.storage import claim_of, inputs_of, new_claim, output_uri
 from rljob_operator.jobs.tokens import key_id
-from rljob_operator.kube.async_client import CLAIMS, CONFIG_MAPS, JOBS, Api, Object
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, JOBS, Object
 
 
 class Preparer:
-    def __init__(self, api: Api, cache: Cache, config: Config, key: bytes) -> None:
+    def __init__(self, api: AsyncKube, cache: Cache, config: Config, key: bytes) -> None:
         self._api, self._cache, self._config, self._key = api, cache, config, key
 
     async def prepare(self, job: Job) -> Pinned:

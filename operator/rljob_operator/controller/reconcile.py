@@ -22,7 +22,8 @@ from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import JOB_LABEL, ROLE_LABEL, UID_LABEL, Key
 from rljob_operator.jobs.objects.storage import output_uri
 from rljob_operator.jobs.pod import CREATING, Pod
-from rljob_operator.kube.async_client import JOBS, PODS, Api
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.kinds import JOBS, PODS
 
 _MAX_RETRY_SECONDS = 30
 _EXPLAIN_SECONDS = 20
@@ -72,7 +73,9 @@ class Look:
 
 
 class Reconciler:
-    def __init__(self, api: Api, cache: Cache, config: Config, key: bytes, clock: Callable[[], float] = time.time):
+    def __init__(
+        self, api: AsyncKube, cache: Cache, config: Config, key: bytes, clock: Callable[[], float] = time.time
+    ):
         self._api, self._cache, self._config, self._clock = api, cache, config, clock
         self._preparer, self._executor = Preparer(api, cache, config, key), Executor(api, cache, config)
         self._restorer = Restorer(api, config, key)
@@ -169,7 +172,7 @@ class Reconciler:
         names = job.names
         metadata = {"name": names.name, "uid": names.uid, "resourceVersion": str(job.version)}
         body = {"apiVersion": JOBS.api_version, "kind": names.reference["kind"], "metadata": metadata}
-        path = JOBS.path(names.namespace, f"{names.name}/status")
+        path = JOBS.path(names.namespace, names.name, "status")
         self._cache.put_job(await self._api.request("PUT", path, body | {"status": status.as_json()}))
 
     async def _act(self, look: Look) -> float | None:

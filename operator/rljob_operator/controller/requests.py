@@ -4,21 +4,23 @@ import asyncio
 from collections.abc import Awaitable, Iterable
 
 from rljob_operator.jobs.job import Blocked
-from rljob_operator.kube.async_client import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Api, ApiError, Kind, Object
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Kind, Object
 
 _READABLE = (CLAIMS, CONFIG_MAPS, PODS, SERVICES)
 
 
-async def create(api: Api, body: Object) -> Object | None:
-    """Like Api.create, but a refusal is told in the words of a job's status."""
+async def create(api: AsyncKube, body: Object) -> Object | None:
+    """Like AsyncKube.create, but a refusal is told in the words of a job's status."""
     kind, namespace, name = Kind.of(body), body["metadata"]["namespace"], body["metadata"]["name"]
     try:
         return await api.create(body)
     except ApiError as error:
         message = f"{body['kind']} {name} was refused: {error}"
-        if error.code in (400, 413, 422):
+        if error.status in (400, 413, 422):
             raise Blocked(f"Invalid{body['kind']}", message, fatal=True) from None
-        if error.code not in (403, 404):
+        if error.status not in (403, 404):
             raise
         over_quota = "quota: " in str(error)
     # A quota is checked before the name is, so it may be full of this very object.
@@ -27,13 +29,13 @@ async def create(api: Api, body: Object) -> Object | None:
     raise Blocked("QuotaExceeded" if over_quota else f"{body['kind']}Refused", message)
 
 
-async def patch(api: Api, body: Object, changes: Object) -> Object:
+async def patch(api: AsyncKube, body: Object, changes: Object) -> Object:
     """Changes the stored object of this one's name. Raises Blocked if that is refused."""
     namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
     try:
         return await api.request("PATCH", Kind.of(body).path(namespace, name), changes)
     except ApiError as error:
-        if error.code not in (400, 403, 422):
+        if error.status not in (400, 403, 422):
             raise
         message = f"{body['kind']} {name} was changed, and cannot be set right: {error}. Delete it."
         raise Blocked(f"{body['kind']}Refused", message) from None

@@ -13,13 +13,15 @@ from rljob_operator.jobs.objects.queues import POD_GROUP_SCHEDULERS, pod_group
 from rljob_operator.jobs.objects.shared import files_digest, network_policies, pinned_files, secret, services
 from rljob_operator.jobs.pod import Pod
 from rljob_operator.jobs.tokens import key_id
-from rljob_operator.kube.async_client import CONFIG_MAPS, PODS, SECRETS, Api, ApiError, Kind, Object
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import CONFIG_MAPS, PODS, SECRETS, Kind, Object
 
 
 class Restorer:
     """It asks and does not watch: the right to watch Secrets is the right to read them all."""
 
-    def __init__(self, api: Api, config: Config, key: bytes) -> None:
+    def __init__(self, api: AsyncKube, config: Config, key: bytes) -> None:
         self._api, self._config, self._key = api, config, key
 
     async def restore(self, job: Job, pinned: Pinned, pods: Sequence[Pod], published: bool) -> None:
@@ -67,7 +69,7 @@ class Restorer:
             await self._api.request("POST", SECRETS.path(body["metadata"]["namespace"]), body, dryRun="All")
         except ApiError as error:
             # A full quota refuses even what is there already. If it is not, the next pod says so.
-            if error.code not in (400, 403, 409, 422):
+            if error.status not in (400, 403, 409, 422):
                 raise
             return False
         return True

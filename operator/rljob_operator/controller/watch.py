@@ -1,82 +1,47 @@
-"""kopf watches jobs and pods. Its handlers only fill the cache and queue the job's key."""
+"""Watches jobs and pods. A change only fills the cache and queues the job's key."""
 
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
-from typing import Any, NoReturn
-
-import kopf
+from typing import NoReturn
 
 from rljob_api.errors import UserError
-from rljob_api.spec.job import GROUP, PLURAL, VERSION
+from rljob_api.spec.job import GROUP, PLURAL
 from rljob_operator.controller.cache import Cache
 from rljob_operator.controller.controller import Controller
 from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.names import JOB_LABEL, Key
-from rljob_operator.kube.async_client import JOBS, PAGE_SIZE, PODS, Api, ApiError, Kind, Object, load_credentials
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.changes import changes
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import JOBS, PODS, Kind, Object, version_path
+from rljob_operator.kube.plain import METADATA_OF_EACH
 
 log = logging.getLogger(__name__)
 
 _Stream = tuple[Kind, str | None]  # with its namespace, if the operator is confined to some
-
-
-class _NoDiffs(kopf.DiffBaseStorage):
-    """kopf would copy every object at every event, for the edge-triggered handlers that we do not have."""
-
-    def build(self, *, body: kopf.Body, extra_fields: Any = None) -> kopf.BodyEssence:
-        return {}
-
-    def fetch(self, *, body: kopf.Body) -> None:
-        return None
-
-    def store(self, *, body: kopf.Body, patch: kopf.Patch, essence: kopf.BodyEssence) -> None:
-        return None
-
-
-class _ForEver:
-    """Delays between tries. With its own few, kopf would exit during an outage of the API server."""
-
-    def __iter__(self) -> Any:
-        yield from (0.5, 1, 2)
-        while True:
-            yield 5
+_SELECTORS = {JOBS: None, PODS: JOB_LABEL}
 
 
 class Watcher:
-    def __init__(self, api: Api, cache: Cache, config: Config, controller: Controller) -> None:
+    def __init__(self, api: AsyncKube, cache: Cache, config: Config, controller: Controller) -> None:
         self._api, self._cache, self._config, self._controller = api, cache, config, controller
         self._heard: Counter[_Stream] = Counter()
+        scopes: list[str | None] = [*config.namespaces] or [None]
+        self._streams = [(kind, scope) for kind in (JOBS, PODS) for scope in scopes]
 
-    async def start(self) -> Collection[asyncio.Future[Any]]:
-        """kopf's tasks. They never end, unless something is wrong."""
-        registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
-        settings.posting.enabled = False
-        settings.scanning.disabled = True
-        settings.persistence.diffbase_storage = _NoDiffs()
-        settings.networking.error_backoffs = _ForEver()
-        settings.networking.connect_timeout = 10
-        settings.watching.chunk_size = PAGE_SIZE
-        settings.watching.label_selectors["v1", "pods"] = JOB_LABEL
-        kopf.on.login(registry=registry)(_login)
-        kopf.on.event(GROUP, VERSION, PLURAL, registry=registry, id="job", param=JOBS)(self._on_event)
-        kopf.on.event("v1", "pods", registry=registry, id="pod", param=PODS)(self._on_event)
-        namespaces = self._config.namespaces
-        return await kopf.spawn_tasks(
-            registry=registry, settings=settings, standalone=True, clusterwide=not namespaces, namespaces=namespaces
-        )
+    async def listen(self) -> None:
+        """Runs until it is cancelled."""
+        await asyncio.gather(*(self._listen(*stream) for stream in self._streams))
 
     async def audit(self) -> NoReturn:
         """Mends what the watches have missed, such as a deletion during a relist. Ends if one has gone deaf."""
-        scopes: list[str | None] = [*self._config.namespaces] or [None]
-        streams = [(kind, scope) for kind in (JOBS, PODS) for scope in scopes]
         suspects: dict[_Stream, int] = {}  # each stream that missed something, with how much it had told by then
         while True:
             await asyncio.sleep(self._config.audit_seconds)
             try:
                 heard = self._heard.copy()
-                missed = [stream for stream in streams if await self._compare(*stream)]
+                missed = [stream for stream in self._streams if await self._compare(*stream)]
             except ApiError as error:
                 log.warning("Cannot check the cache: %s", error)
                 suspects = {}
@@ -93,8 +58,7 @@ class Watcher:
         """Whether something is stored that the watch has not told of."""
         known = self._versions(kind, namespace)
         stored = {}
-        selector = JOB_LABEL if kind == PODS else ""
-        async for item in self._api.each(kind, namespace, metadata_only=True, labelSelector=selector):
+        async for item in self._api.each(kind, namespace, accept=METADATA_OF_EACH, labelSelector=_SELECTORS[kind]):
             stored[_key(kind, item), item["metadata"]["uid"]] = int(item["metadata"]["resourceVersion"])
         # On a busy cluster, what is merely on its way arrives in this time.
         await asyncio.sleep(self._config.audit_seconds / 20)
@@ -110,45 +74,31 @@ class Watcher:
         items = jobs if kind == JOBS else pods
         return {(item.key, item.uid): item.version for item in items if namespace in (None, item.key.namespace)}
 
-    async def _on_event(self, *, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-        body: Object = dict(event["object"])
-        key = _key(param, body)
-        self._heard[param, key.namespace if self._config.namespaces else None] += 1
-        if event["type"] == "DELETED":
+    async def _listen(self, kind: Kind, namespace: str | None) -> None:
+        async for body, deleted in changes(self._api, kind, namespace, _SELECTORS[kind]):
+            self._heard[kind, namespace] += 1
+            try:
+                self._take(kind, body, deleted)
+            except Exception:  # one object that cannot be read must not silence the others
+                log.exception("Cannot read %s of the %s.", body["metadata"]["name"], kind.plural)
+
+    def _take(self, kind: Kind, body: Object, deleted: bool) -> None:
+        key = _key(kind, body)
+        if deleted:
             self._cache.remove(key, body["metadata"]["uid"])
-        elif not (self._cache.put_job(body) if param == JOBS else self._cache.put_pod(key, body)):
+        elif not (self._cache.put_job(body) if kind == JOBS else self._cache.put_pod(key, body)):
             return
         self._controller.enqueue(key)
 
 
-async def require_definition(api: Api) -> None:
-    """kopf looks for the resource once. Started together with its CRD, it would never hear of a job."""
-    groups = (await api.request("GET", "/apis"))["groups"]
-    served = any(group["name"] == GROUP for group in groups)
-    if not served or not (await api.request("GET", f"/apis/{JOBS.api_version}"))["resources"]:
-        raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed")
+async def require_definition(api: AsyncKube) -> None:
+    """An operator that cannot hear of jobs must not look ready."""
+    try:
+        await api.request("GET", version_path(JOBS.api_version))
+    except ApiError as error:
+        raise ApiError(404, f"the CRD {PLURAL}.{GROUP} is not installed") if error.status == 404 else error from None
 
 
 def _key(kind: Kind, body: Object) -> Key:
     metadata = body["metadata"]
     return Key(metadata["namespace"], metadata["name"] if kind == JOBS else metadata["labels"].get(JOB_LABEL, ""))
-
-
-async def _login(**_: Any) -> kopf.ConnectionInfo:
-    """The official client's credentials. kopf asks again only after a 401 or at their expiry."""
-    credentials = await load_credentials()
-    scheme, _space, token = (await credentials.get_api_key_with_prefix("BearerToken", "authorization") or "").partition(
-        " "
-    )
-    # An API server that is starting answers 401 for a moment.
-    await asyncio.sleep(0.2)
-    return kopf.ConnectionInfo(
-        server=credentials.host,
-        ca_path=credentials.ssl_ca_cert,
-        insecure=not credentials.verify_ssl,
-        scheme=scheme or None,
-        token=token.strip() or None,
-        certificate_path=credentials.cert_file,
-        private_key_path=credentials.key_file,
-        expiration=datetime.now(UTC) + timedelta(minutes=45),
-    )

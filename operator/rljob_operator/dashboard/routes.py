@@ -11,7 +11,7 @@ from rljob_operator.jobs.history import Json
 from rljob_operator.jobs.source import Source
 from rljob_operator.jobs.standing import blamed_worker
 from rljob_operator.jobs.summary import allocation, group_size, plan_of, summarize
-from rljob_operator.kube.client import ApiError
+from rljob_operator.kube.errors import ApiError
 
 _JOB = "/api/jobs/{namespace:[^/]+}/{name:[^/]+}"  # the default pattern would refuse a folder with braces in its name
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"

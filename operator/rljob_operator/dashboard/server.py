@@ -14,7 +14,8 @@ from aiohttp.typedefs import Handler
 from rljob_operator.dashboard.routes import ROUTES, Call
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.source import Source
-from rljob_operator.kube.client import ApiError, Kube
+from rljob_operator.kube.client import Kube
+from rljob_operator.kube.errors import ApiError
 
 _STATIC = Path(__file__).with_name("static")
 _MAX_REQUEST_BYTES = 4096

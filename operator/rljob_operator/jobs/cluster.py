@@ -4,8 +4,10 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+from urllib3 import BaseHTTPResponse
 
 from rljob_api.lifecycle import WorkerId
 from rljob_api.spec.job import GROUP, PLURAL
@@ -13,9 +15,11 @@ from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_operator.jobs.history import GLANCE_ANNOTATION, HISTORY_LABEL, History, Json, history_name, names_of
 from rljob_operator.jobs.names import ATTEMPT_LABEL, INDEX_LABEL, ROLE_LABEL, UID_LABEL
 from rljob_operator.jobs.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
-from rljob_operator.kube.client import MERGE_PATCH, ApiError, Kube, path
+from rljob_operator.kube.client import Kube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import CONFIG_MAPS, EVENTS, JOBS, NAMESPACES, PODS, Kind
+from rljob_operator.kube.plain import METADATA_OF_EACH
 
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _FROM_CACHE = {"resourceVersion": "0"}  # spares etcd, which every open page would otherwise read all day
 # A pod holds its devices from when it has a node until it has ended, also while it is being deleted.
 _PLACED = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
@@ -47,7 +51,7 @@ class ClusterSource:
         return found, readable
 
     def job(self, namespace: str, name: str) -> Json:
-        return dict(self._kube.get(path(PLURAL, namespace, name)))
+        return dict(self._kube.get(JOBS.path(namespace, name)))
 
     def rights(self, job: Json) -> Json:
         return {"suspend": self._may_patch(job, ""), "scale": self._may_patch(job, "scale")}
@@ -63,7 +67,7 @@ class ClusterSource:
 
     def workers(self, job: Json) -> list[Json]:
         uid = job["metadata"]["uid"]
-        pods = self._kube.get(path("pods", job["metadata"]["namespace"]), labelSelector=f"{UID_LABEL}={uid}")
+        pods = self._kube.get(PODS.path(job["metadata"]["namespace"]), labelSelector=f"{UID_LABEL}={uid}")
         workers = [
             _worker(pod)
             for pod in pods["items"]
@@ -87,7 +91,7 @@ class ClusterSource:
             idle = [worker for worker in self.workers(job) if worker["state"] != "Running"]
             idle.sort(key=lambda worker: bool(worker["node"]))  # why a pod has no node is told nowhere else
             uids += [worker["uid"] for worker in idle[:_PODS_WITH_EVENTS]]
-        route = path("events", job["metadata"]["namespace"])
+        route = EVENTS.path(job["metadata"]["namespace"])
         found = [self._kube.get(route, fieldSelector=f"involvedObject.uid={uid}")["items"] for uid in uids]
         events = sorted((event for items in found for event in items), key=_event_order, reverse=True)
         return [
@@ -100,15 +104,17 @@ class ClusterSource:
         if worker not in [each["name"] for each in self.workers(job)]:
             raise ApiError(404, f"The job has no pod named {worker}. It may have been replaced.")
         content = bytearray()
-        for chunk in self.log_stream(job, worker, tail=MAX_LOG_LINES):
-            content += chunk
-            del content[:-MAX_LOG_BYTES]
+        with self.open_log(job, worker, tail=MAX_LOG_LINES) as log:
+            for chunk in log.stream():
+                content += chunk
+                del content[:-MAX_LOG_BYTES]
         return content.decode(errors="replace")
 
-    def log_stream(self, job: Json, pod: str, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
-        route = path("pods", job["metadata"]["namespace"], pod, "log")
-        following: dict[str, Any] = {"follow": "true", "patience": None} if follow else {}
-        return self._kube.stream(route, container=WORKER_CONTAINER, tailLines=tail, **following)
+    def open_log(
+        self, job: Json, pod: str, tail: int | None = None, follow: bool = False
+    ) -> AbstractContextManager[BaseHTTPResponse]:
+        route = PODS.path(job["metadata"]["namespace"], pod, "log")
+        return self._kube.reading(route, container=WORKER_CONTAINER, tailLines=tail, follow=follow)
 
     def suspend(self, job: Json, suspended: bool) -> None:
         self._patch(job, {"suspend": suspended})
@@ -120,12 +126,12 @@ class ClusterSource:
         metadata, phase = job["metadata"], job.get("status", {}).get("phase")
         if phase in ("Succeeded", "Failed"):
             raise ApiError(409, f"{metadata['name']} has {phase.lower()}, and a finished job does not run again.")
-        route = path(PLURAL, metadata["namespace"], metadata["name"], *subresource)
-        self._kube.request("PATCH", route, {"spec": spec}, content_type=MERGE_PATCH)
+        route = JOBS.path(metadata["namespace"], metadata["name"], *subresource)
+        self._kube.request("PATCH", route, {"spec": spec})
 
     def _stored(self, job: Json) -> History:
         with _unless(404):
-            route = path("configmaps", job["metadata"]["namespace"], history_name(job))
+            route = CONFIG_MAPS.path(job["metadata"]["namespace"], history_name(job))
             return History.from_config_map(self._kube.get(route))
         return History()
 
@@ -140,15 +146,15 @@ class ClusterSource:
         return bool(review["allowed"])
 
     def _review(self, api_version: str, kind: str, **fields: Any) -> Any:
-        route = path(f"{kind.lower()}s", api_version=api_version)
-        return self._kube.request("POST", route, {"apiVersion": api_version, "kind": kind, **fields})["status"]
+        review = {"apiVersion": api_version, "kind": kind, **fields}
+        return self._kube.request("POST", Kind.of(review).path(None), review)["status"]
 
     def _likely_namespaces(self, named: list[str]) -> list[str]:
         """Kubernetes cannot say where someone has rights, so these are tried."""
         account = self._user_name().split(":")
         likely = [*named, *(account[2:3] if account[:2] == ["system", "serviceaccount"] else ()), self._kube.namespace]
         with _unless(403):
-            listed = self._kube.request("GET", path("namespaces"), query=_FROM_CACHE, accept=_METADATA_ONLY)
+            listed = self._kube.get(NAMESPACES.path(None), accept=METADATA_OF_EACH, **_FROM_CACHE)
             likely += [item["metadata"]["name"] for item in listed["items"]]
         return list(dict.fromkeys(likely))
 
@@ -162,7 +168,7 @@ class ClusterSource:
     def _placed(self, namespace: str | None, selector: str) -> dict[str, dict[str, int]]:
         """For any job's UID, its pods of each role that hold devices."""
         query = _FROM_CACHE | {"labelSelector": selector, "fieldSelector": _PLACED}
-        listed = self._kube.request("GET", path("pods", namespace), query=query, accept=_METADATA_ONLY)
+        listed = self._kube.get(PODS.path(namespace), accept=METADATA_OF_EACH, **query)
         counts: dict[str, dict[str, int]] = defaultdict(lambda: {"trainer": 0, "generation": 0})
         for metadata in (item["metadata"] for item in listed["items"] or ()):
             uid, role = metadata["labels"][UID_LABEL], metadata["labels"].get(ROLE_LABEL)
@@ -173,7 +179,7 @@ class ClusterSource:
     def _glances(self, namespace: str | None) -> dict[tuple[str, str], Json]:
         glances, query = {}, _FROM_CACHE | {"labelSelector": HISTORY_LABEL}
         with _unless(403):
-            listed = self._kube.request("GET", path("configmaps", namespace), query=query, accept=_METADATA_ONLY)
+            listed = self._kube.get(CONFIG_MAPS.path(namespace), accept=METADATA_OF_EACH, **query)
             for metadata in (item["metadata"] for item in listed["items"] or ()):
                 try:
                     glance = dict(json.loads(metadata["annotations"][GLANCE_ANNOTATION]))
@@ -184,7 +190,7 @@ class ClusterSource:
 
     def listed(self, namespace: str | None, selector: str | None = None) -> list[tuple[Json, Json]]:
         """Each job with its glance, which is empty for a viewer who may not read the histories."""
-        jobs = self._kube.get(path(PLURAL, namespace), labelSelector=selector, **_FROM_CACHE)["items"]
+        jobs = self._kube.get(JOBS.path(namespace), labelSelector=selector, **_FROM_CACHE)["items"]
         glances = self._glances(namespace) if jobs else {}
         return [(job, glances.get((job["metadata"]["namespace"], history_name(job)), {})) for job in jobs]
 

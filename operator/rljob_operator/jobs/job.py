@@ -10,7 +10,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.status import JobStatus
 from rljob_api.validation import parse_spec
 from rljob_operator.jobs.names import Key, Names
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 
 class Blocked(Exception):

@@ -9,7 +9,7 @@ from rljob_api.protocol import Ending, Outcome
 from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_api.status import parse_time
 from rljob_operator.jobs.names import ATTEMPT_LABEL, INDEX_LABEL, JOB_LABEL, KUEUE_GROUP_LABEL, ROLE_LABEL, Key
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 CREATING = Cause("ContainerCreating", "Its image is being pulled and its volumes mounted.")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")

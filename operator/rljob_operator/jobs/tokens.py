@@ -7,10 +7,11 @@ import base64
 import hmac
 import secrets
 
-from rljob_operator.kube.async_client import SECRETS, Api
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.kinds import SECRETS
 
 
-async def load_key(api: Api, namespace: str, name: str, key: bytes | None = None) -> bytes:
+async def load_key(api: AsyncKube, namespace: str, name: str, key: bytes | None = None) -> bytes:
     """The stored key. If there is none, `key` or else a new one is stored.
 
     Made by the chart, it would change each time that a GitOps tool renders it.

@@ -1,124 +1,91 @@
-"""The Kubernetes API as plain dicts, over the official client's connection and credentials.
+"""The official client's asyncio flavour, for the operator."""
 
-Its typed models would drop template fields that are newer than they are, and cost more time than the requests.
-"""
-
-import json
 import os
 import urllib.request
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import Any, Self
 
 import aiohttp
-from kubernetes.aio import client, config
+from kubernetes.aio import client, config, dynamic, watch
 
-from rljob_api.spec.job import API_VERSION, PLURAL
-
-Object = dict[str, Any]
+from rljob_api.errors import UserError
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import Kind, Object
+from rljob_operator.kube.plain import METADATA_OF_ONE, WHOLE, plain_options
 
 PAGE_SIZE = 250
 _TIMEOUT_SECONDS = 30
-# More only add TLS handshakes, which are what a busy API server can least afford.
-_CONNECTIONS = 24
-_METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
-_OWN_METADATA_ONLY = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
+_CONNECT_SECONDS = 10
+# A watch's event is one line, which must fit twice this. JSON can take six times the 1.5 MiB that etcd stores.
+_BUFFER_BYTES = 5 << 20
 
 
-class Kind(NamedTuple):
-    api_version: str
-    plural: str
-
-    def path(self, namespace: str | None, name: str = "") -> str:
-        root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
-        return "/".join(filter(None, (root, namespace and f"namespaces/{namespace}", self.plural, name)))
+class AsyncKube:
+    def __init__(self, connection: client.ApiClient) -> None:
+        self._official = dynamic.DynamicClient(connection)  # never awaited, which would start its discovery
 
     @classmethod
-    def of(cls, body: Object) -> "Kind":
-        kind = body["kind"].lower()
-        return cls(body["apiVersion"], f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s")
-
-
-JOBS = Kind(API_VERSION, PLURAL)
-PODS = Kind("v1", "pods")
-CLAIMS = Kind("v1", "persistentvolumeclaims")
-CONFIG_MAPS = Kind("v1", "configmaps")
-EVENTS = Kind("v1", "events")
-SERVICES = Kind("v1", "services")
-SECRETS = Kind("v1", "secrets")
-LEASES = Kind("coordination.k8s.io/v1", "leases")
-
-
-class ApiError(Exception):
-    """`code` is the HTTP status, or 0 when the API server did not answer."""
-
-    def __init__(self, code: int, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-async def load_credentials() -> client.Configuration:
-    configuration = client.Configuration()
-    configuration.connection_pool_maxsize = _CONNECTIONS
-    # Trusting the environment costs every request a thread and a search for .netrc, so it is only for a proxy.
-    configuration.client_session_kwargs = {"trust_env": bool(urllib.request.getproxies().keys() & {"http", "https"})}
-    if os.environ.get("KUBERNETES_SERVICE_HOST") and not os.environ.get("KUBECONFIG"):
-        config.load_incluster_config(configuration)
-    else:
-        await config.load_kube_config(client_configuration=configuration)
-    return configuration
-
-
-class Api:
-    def __init__(self, connection: client.ApiClient) -> None:
-        self._connection = connection
+    @asynccontextmanager
+    async def connect(cls, connections: int = 0, kubeconfig: str | None = None) -> AsyncIterator[Self]:
+        """With at most so many connections, or any number. A pod's token is read again as it rotates."""
+        configuration = client.Configuration()
+        configuration.connection_pool_maxsize = connections
+        # Trusting the environment costs every request a thread and a search for .netrc, so it is only for a proxy.
+        proxied = bool(urllib.request.getproxies().keys() & {"http", "https"})
+        configuration.client_session_kwargs = {"trust_env": proxied, "read_bufsize": _BUFFER_BYTES}
+        try:
+            if os.environ.get("KUBERNETES_SERVICE_HOST") and not (kubeconfig or os.environ.get("KUBECONFIG")):
+                config.load_incluster_config(configuration)
+            else:
+                await config.load_kube_config(kubeconfig, client_configuration=configuration)
+        except config.ConfigException as error:
+            raise UserError(str(error)) from None
+        async with client.ApiClient(configuration) as connection:
+            yield cls(connection)
 
     async def request(
-        self, method: str, path: str, body: Object | None = None, *, accept: str = "application/json", **query: Any
+        self, method: str, path: str, body: Object | None = None, *, accept: str = WHOLE, **query: Any
     ) -> Object:
-        patch_type = "application/apply-patch+yaml" if "fieldManager" in query else "application/merge-patch+json"
-        content_type = patch_type if method == "PATCH" else "application/json"
-        _, url, headers, _, _ = await self._connection.param_serialize(
-            method,
-            path,
-            query_params=[(name, value) for name, value in query.items() if value],
-            header_params={"Accept": accept, "Content-Type": content_type},
-            auth_settings=["BearerToken"],
-        )
+        options = plain_options(method, query, {"Accept": accept})
         timeout = aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS)
-        try:
-            response = await self._connection.call_api(method, url, headers, body, _request_timeout=timeout)
-            content = await response.read()
-        except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(0, f"the API server did not answer: {str(error) or type(error).__name__}") from None
-        if response.status >= 300:
-            raise ApiError(response.status, _message_of(content))
-        answer: Object = json.loads(content)
-        return answer
+        with self._explained():
+            return await self._official.request(method, path, body, _request_timeout=timeout, **options)
 
-    async def get(self, kind: Kind, namespace: str, name: str, accept: str = "application/json") -> Object | None:
+    async def watch(self, path: str, seconds: int, **query: Any) -> AsyncIterator[Object]:
+        """Events, for so long. Raises ApiError 410 if the `resourceVersion` is too old to go on from."""
+        request = partial(self._official.request, "GET", path, serialize=False, **plain_options("GET", query, {}))
+        timeout = aiohttp.ClientTimeout(total=seconds + _TIMEOUT_SECONDS, connect=_CONNECT_SECONDS)
+        with self._explained():
+            async with watch.Watch().stream(request, timeout_seconds=seconds, _request_timeout=timeout) as events:
+                async for event in events:
+                    if isinstance(event, dict):  # a line that was cut off comes as text
+                        yield event
+
+    async def get(self, kind: Kind, namespace: str, name: str, accept: str = WHOLE) -> Object | None:
         try:
             return await self.request("GET", kind.path(namespace, name), accept=accept)
         except ApiError as error:
-            if error.code != 404:
+            if error.status != 404:
                 raise
         return None
 
     async def exists(self, kind: Kind, namespace: str, name: str) -> bool:
-        return await self.get(kind, namespace, name, accept=_OWN_METADATA_ONLY) is not None
+        return await self.get(kind, namespace, name, accept=METADATA_OF_ONE) is not None
 
-    async def each(
-        self, kind: Kind, namespace: str | None, *, metadata_only: bool = False, **selectors: str
-    ) -> AsyncIterator[Object]:
+    async def pages(self, kind: Kind, namespace: str | None, **query: Any) -> AsyncIterator[Object]:
         """Lists what is stored now, never what a cache remembers."""
-        query: dict[str, Any] = {"limit": PAGE_SIZE, **selectors}
-        query |= {"accept": _METADATA_ONLY} if metadata_only else {}
         while True:
-            page = await self.request("GET", kind.path(namespace), **query)
-            for item in page["items"] or ():
-                yield item
+            yield (page := await self.request("GET", kind.path(namespace), limit=PAGE_SIZE, **query))
             if not page["metadata"].get("continue"):
                 return
             query["continue"] = page["metadata"]["continue"]
+
+    async def each(self, kind: Kind, namespace: str | None, **query: Any) -> AsyncIterator[Object]:
+        async for page in self.pages(kind, namespace, **query):
+            for item in page["items"] or ():
+                yield item
 
     async def create(self, body: Object) -> Object | None:
         """None if the name is taken. A misspelt field is refused, not dropped."""
@@ -126,13 +93,13 @@ class Api:
         try:
             return await self.request("POST", path, body, fieldValidation="Strict")
         except ApiError as error:
-            if error.code != 409 or "already exists" not in str(error):
+            if error.status != 409 or "already exists" not in str(error):
                 raise
         return None
 
     async def apply(self, body: Object) -> None:
         path = Kind.of(body).path(body["metadata"]["namespace"], body["metadata"]["name"])
-        await self.request("PATCH", path, body, fieldManager="rljob-operator", force="true")
+        await self.request("PATCH", path, body, fieldManager="rljob-operator", force=True)
 
     async def delete(self, kind: Kind, namespace: str, name: str, uid: str = "", **options: Any) -> Object | None:
         """With `uid`, a later object of the same name is left alone. None if it is gone already."""
@@ -140,13 +107,15 @@ class Api:
         try:
             return await self.request("DELETE", kind.path(namespace, name), options)
         except ApiError as error:
-            if error.code not in (404, 409):
+            if error.status not in (404, 409):
                 raise
         return None
 
-
-def _message_of(content: bytes) -> str:
-    try:
-        return str(json.loads(content)["message"])
-    except (ValueError, KeyError, TypeError):
-        return content[:500].decode(errors="replace")
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except client.ApiException as error:
+            raise ApiError.refused(error) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise ApiError.unanswered(self._official.configuration.host, error) from None

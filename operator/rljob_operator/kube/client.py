@@ -1,56 +1,34 @@
-"""Plain JSON requests to the Kubernetes API. The official client supplies the credentials and the connections."""
+"""The official client's blocking flavour, for the command line and the dashboard."""
 
-import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
-from urllib.parse import quote, urlencode
 
 import urllib3
 import yaml
-from kubernetes import client, config
+from kubernetes import client, config, dynamic, watch
 
 from rljob_api.errors import UserError
-from rljob_api.spec.job import API_VERSION, PLURAL
-
-MERGE_PATCH = "application/merge-patch+json"
-APPLY_PATCH = "application/apply-patch+yaml"
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import JOBS, Object, version_path
+from rljob_operator.kube.plain import WHOLE, plain_options
 
 _TIMEOUT_SECONDS = 60
 _CONNECT_SECONDS = 10
 _CONNECTIONS = 32
-_POD_NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
-
-
-class ApiError(UserError):
-    """A request that was refused, with its HTTP status. 503 also stands for one that got no answer."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-def path(plural: str, namespace: str | None = None, *names: str, api_version: str | None = None) -> str:
-    """Of RLJobs or a core resource, unless `api_version` is given. Each name is one segment, whatever it holds."""
-    api_version = api_version or (API_VERSION if plural == PLURAL else "v1")
-    parts = [*(("namespaces", namespace) if namespace else ()), plural, *names]
-    if unusable := [part for part in parts if part in ("", ".", "..") or "/" in part]:
-        raise ApiError(400, f"`{unusable[0]}` cannot be the name of anything in Kubernetes.")
-    return "/".join([_root(api_version), *(quote(part, safe="") for part in parts)])
-
-
-def _root(api_version: str) -> str:
-    return f"/{'apis' if '/' in api_version else 'api'}/{quote(api_version)}"
+_POD_NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 @dataclass(frozen=True)
 class Kube:
-    configuration: Any
-    pool: urllib3.PoolManager
+    official: dynamic.DynamicClient
     namespace: str = "default"  # the context's
     context: str = ""
-    token: str | None = None  # in place of the configuration's credentials
+    token: str | None = None  # a viewer's, for a client without credentials
 
     @classmethod
     def from_kubeconfig(cls, context: str | None = None, kubeconfig: str | None = None) -> Self:
@@ -58,10 +36,9 @@ class Kube:
         configuration = client.Configuration()
         files = kubeconfig or os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
         found = any(os.path.exists(os.path.expanduser(file)) for file in files.split(os.pathsep))
-        if not found and not (kubeconfig or context) and os.path.exists(_POD_NAMESPACE_FILE):
+        if not found and not (kubeconfig or context) and _POD_NAMESPACE_FILE.exists():
             config.load_incluster_config(configuration)
-            with open(_POD_NAMESPACE_FILE) as file:
-                return cls._connected(configuration, namespace=file.read().strip())
+            return cls._connected(configuration, namespace=_POD_NAMESPACE_FILE.read_text().strip())
         if not found:
             raise UserError(f"There is no kubeconfig at {files}. Set KUBECONFIG, or train here with `rljob run`.")
         try:
@@ -83,80 +60,58 @@ class Kube:
         return cls._connected(configuration)
 
     @classmethod
-    def _connected(cls, configuration: Any, **fields: str) -> Self:
-        configuration.connection_pool_maxsize = _CONNECTIONS
-        return cls(configuration, client.ApiClient(configuration).rest_client.pool_manager, **fields)
+    def _connected(cls, configuration: client.Configuration, **fields: str) -> Self:
+        configuration.connection_pool_maxsize, configuration.retries = _CONNECTIONS, False
+        # Discovery would need credentials at once, and trusts a file in the temporary folder that all users share.
+        return cls(dynamic.DynamicClient(client.ApiClient(configuration), discoverer=lambda *_: None), **fields)
 
     def as_viewer(self, token: str) -> Self:
         return replace(self, token=token)
 
-    def authorization(self) -> dict[str, str]:
-        if self.token:
-            return {"authorization": f"Bearer {self.token}"}
-        return {setting["key"]: setting["value"] for setting in self.configuration.auth_settings().values()}
+    def request(self, method: str, path: str, body: Object | None = None, *, accept: str = WHOLE, **query: Any) -> Any:
+        options = self._options(method, query, {"Accept": accept, "Accept-Encoding": "gzip"})
+        with self._explained(path):
+            return self.official.request(method, path, body, **options)
 
     def get(self, path: str, **query: Any) -> Any:
-        return self.request("GET", path, query=query)
+        return self.request("GET", path, **query)
 
-    def resources(self, api_version: str) -> list[dict[str, Any]]:
-        """The `name`, `kind` and `namespaced` of each kind of object in an API version."""
-        return [each for each in self.get(_root(api_version))["resources"] if "/" not in each["name"]]
+    @contextmanager
+    def reading(self, path: str, **query: Any) -> Iterator[urllib3.BaseHTTPResponse]:
+        """A reply that is read as it comes. One that `follow`s may be silent for any time."""
+        options = self._options("GET", query, {}, None if query.get("follow") else _TIMEOUT_SECONDS)
+        with self._explained(path), self.official.request("GET", path, serialize=False, **options) as reply:
+            yield reply
 
-    def request(
-        self,
-        method: str,
-        path: str,
-        body: Any = None,
-        query: Mapping[str, Any] | None = None,
-        content_type: str = "application/json",
-        accept: str = "application/json",
-    ) -> Any:
-        headers = {"Content-Type": content_type, "Accept": accept, "Accept-Encoding": "gzip"}
-        encoded = None if body is None else json.dumps(body).encode()
-        return json.loads(b"".join(self._exchange(method, path, query or {}, headers, encoded, _TIMEOUT_SECONDS)))
+    def watch(self, path: str, seconds: int, **query: Any) -> Iterator[Object]:
+        """Events, for so long. Raises ApiError 410 if the `resourceVersion` is too old to go on from."""
+        request = partial(self.official.request, "GET", path, serialize=False, **self._options("GET", query, {}))
+        with self._explained(path):
+            yield from filter(None, watch.Watch().stream(request, timeout_seconds=seconds))
 
-    def stream(self, path: str, patience: float | None = _TIMEOUT_SECONDS, **query: Any) -> Iterator[bytes]:
-        """A reply's bytes as they come. `patience` is how long it may be silent."""
-        return self._exchange("GET", path, query, {}, None, patience)
+    def _options(
+        self, method: str, query: Object, headers: dict[str, str], patience: float | None = _TIMEOUT_SECONDS
+    ) -> dict[str, Any]:
+        headers |= {"authorization": f"Bearer {self.token}"} if self.token else {}
+        return plain_options(method, query, headers) | {"_request_timeout": (_CONNECT_SECONDS, patience)}
 
-    def _exchange(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, Any],
-        headers: dict[str, str],
-        body: bytes | None,
-        patience: float | None,
-    ) -> Iterator[bytes]:
-        host = self.configuration.host
-        given = urlencode({key: value for key, value in query.items() if value is not None})
+    @contextmanager
+    def _explained(self, path: str) -> Iterator[None]:
+        host = self.official.configuration.host
         try:
-            with self.pool.request(
-                method,
-                f"{host}{path}?{given}",
-                body=body,
-                headers=headers | self.authorization(),
-                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=patience),
-                retries=False,
-                preload_content=False,
-            ) as response:
-                if response.status >= 300:
-                    raise _refusal(response.status, path, response.read())
-                yield from response.stream(decode_content=True)
+            yield
         except urllib3.exceptions.HTTPError as error:
-            cause = error.__cause__ or error
-            raise ApiError(503, f"The Kubernetes API server at {host} cannot be reached: {cause}") from None
+            raise ApiError.unanswered(host, error.__cause__ or error) from None
+        except client.ApiException as error:
+            if not error.status:  # the TLS handshake failed
+                raise ApiError.unanswered(host, " ".join(error.reason.split())) from None
+            raise _with_advice(ApiError.refused(error), path) from None
 
 
-def _refusal(status: int, path: str, body: bytes) -> ApiError:
-    if status == 401:
+def _with_advice(error: ApiError, path: str) -> ApiError:
+    if error.status == 401:
         return ApiError(401, "Kubernetes does not accept these credentials. They may have expired: sign in again.")
-    try:
-        reply = json.loads(body)
-        message, named = str(reply["message"]), bool(reply.get("details"))
-    except (ValueError, KeyError, TypeError):
-        message, named = f"Kubernetes answered {status}: {body[:200].decode(errors='replace')}", False
-    if status == 404 and not named and path.startswith(f"/apis/{API_VERSION}"):
+    if error.status == 404 and not error.names_object and path.startswith(version_path(JOBS.api_version)):
         # Not a 404, which callers take to mean that one job is missing.
         return ApiError(424, "This cluster does not know RLJobs. Install the chart: helm install rljob charts/rljob")
-    return ApiError(status, message)
+    return error

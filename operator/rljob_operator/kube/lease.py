@@ -11,13 +11,15 @@ from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any, NoReturn
 
-from rljob_operator.kube.async_client import LEASES, Api, ApiError, Object
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
+from rljob_operator.kube.kinds import LEASES, Object
 
 log = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, api: Api, namespace: str, name: str, identity: str, seconds: int) -> None:
+    def __init__(self, api: AsyncKube, namespace: str, name: str, identity: str, seconds: int) -> None:
         self._api, self._namespace, self._name, self._identity, self._seconds = api, namespace, name, identity, seconds
         self._seen: Object | None = None
         self._seen_at = 0.0  # on our own clock, since another machine's may be off

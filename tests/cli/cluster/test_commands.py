@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from rljob import Client, JobFailed, RLJob, UserError
 from rljob.main import app
-from rljob_operator.kube.async_client import CONFIG_MAPS, JOBS
+from rljob_operator.kube.kinds import CONFIG_MAPS, JOBS
 from tests.operator.dashboard.servers import on_this_machine
 from tests.operator.team import DECOUPLED, GRPO, TWO_PODS
 from tests.support.cluster.programs import program

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rljob import Client, UserError
-from rljob_operator.kube.async_client import JOBS
+from rljob_operator.kube.kinds import JOBS
 from tests.operator.harness import install_crd
 from tests.operator.team import Team
 from tests.support.cluster.api_server import ApiServer

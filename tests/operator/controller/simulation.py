@@ -11,7 +11,8 @@ from rljob_operator.controller.cache import Cache
 from rljob_operator.controller.reconcile import Reconciler
 from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.names import Key
-from rljob_operator.kube.async_client import Api, ApiError
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.errors import ApiError
 
 KEY = Key("team", "job")
 CONFIG = Config(name="operator", namespace="system", worker={"images": {"hf": "worker"}})
@@ -102,7 +103,7 @@ class Store:
         )
 
 
-class SimulatedOperator(Api):
+class SimulatedOperator(AsyncKube):
     """One life of the operator's process. `between` is called before and after each request, and may raise."""
 
     def __init__(self, store, between):

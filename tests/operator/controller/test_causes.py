@@ -6,7 +6,7 @@ import pytest
 
 from rljob_api.errors import ManifestError
 from rljob_api.validation import parse_job
-from rljob_operator.kube.async_client import CLAIMS, PODS, SERVICES, Kind
+from rljob_operator.kube.kinds import CLAIMS, PODS, SERVICES, Kind
 from tests.operator import kubelet
 from tests.operator.team import DECOUPLED, TWO_PODS, manifest
 from tests.support.cluster.waiting import wait_for

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from rljob_api.status import parse_time
-from rljob_operator.kube.async_client import ApiError
+from rljob_operator.kube.errors import ApiError
 from tests.operator import kubelet
 from tests.operator.controller.simulation import Crash, SimulatedOperator, Store
 from tests.operator.team import TWO_PODS, manifest
@@ -65,7 +65,7 @@ class World:
         if roll < 0.02:
             raise Crash
         if roll < 0.04:
-            raise ApiError(0, "no answer")
+            raise ApiError(503, "no answer")
         if roll < 0.10:
             self.disturb()
         elif roll < 0.20:

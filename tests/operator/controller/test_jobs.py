@@ -8,7 +8,7 @@ import time
 import pytest
 
 from rljob_api.protocol import MAX_REPLY_BYTES, Report
-from rljob_operator.kube.async_client import CLAIMS, CONFIG_MAPS, JOBS, PODS, SECRETS, SERVICES, Kind
+from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, JOBS, PODS, SECRETS, SERVICES, Kind
 from tests.operator import kubelet
 from tests.operator.team import DECOUPLED, TWO_PODS, stand_in
 from tests.support.cluster.waiting import wait_for

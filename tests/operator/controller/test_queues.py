@@ -5,7 +5,7 @@ import time
 import pytest
 
 from rljob_operator.jobs.objects.queues import GANG_KINDS
-from rljob_operator.kube.async_client import JOBS, PODS
+from rljob_operator.kube.kinds import JOBS, PODS
 from tests.operator import kubelet
 from tests.operator.team import TWO_PODS
 from tests.support.cluster.waiting import wait_for

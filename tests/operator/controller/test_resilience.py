@@ -5,8 +5,6 @@ import json
 import signal
 
 import pytest
-from kubernetes.aio import config as kube_config
-from kubernetes.aio.client import ApiClient, Configuration
 
 from rljob_api.errors import UserError
 from rljob_operator.controller.cache import Cache
@@ -14,7 +12,8 @@ from rljob_operator.controller.controller import Controller
 from rljob_operator.controller.watch import Watcher
 from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.names import Key
-from rljob_operator.kube.async_client import JOBS, Api
+from rljob_operator.kube.async_client import AsyncKube
+from rljob_operator.kube.kinds import JOBS
 from tests.operator.harness import CHART, RESTRICTED, Operator, Release
 from tests.operator.team import Team
 from tests.support.cluster.api_server import ApiServer
@@ -75,10 +74,7 @@ def test_what_a_watch_misses_is_mended_and_a_deaf_one_ends_the_operator(api_serv
                 await asyncio.sleep(0.05)
 
     async def audit():
-        credentials = Configuration()
-        await kube_config.load_kube_config(str(release.kubeconfig), client_configuration=credentials)
-        async with ApiClient(credentials) as connection:
-            api = Api(connection)
+        async with AsyncKube.connect(kubeconfig=str(release.kubeconfig)) as api:
             auditing = asyncio.create_task(
                 Watcher(api, cache, config, Controller(api, cache, config, b"", None)).audit()
             )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rljob_operator.kube.async_client import CONFIG_MAPS, EVENTS, JOBS, PODS, SECRETS, SERVICES
+from rljob_operator.kube.kinds import CONFIG_MAPS, EVENTS, JOBS, PODS, SECRETS, SERVICES
 from tests.operator.controller.test_jobs import POLICIES, config_map
 from tests.operator.team import DECOUPLED, TWO_PODS, Team
 from tests.support.cluster.waiting import wait_for

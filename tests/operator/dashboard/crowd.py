@@ -16,7 +16,7 @@ from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.history import History
 from rljob_operator.jobs.job import Job
 from rljob_operator.jobs.objects.pods import worker_pod
-from rljob_operator.kube.async_client import CONFIG_MAPS, EVENTS, JOBS, PODS, Kind
+from rljob_operator.kube.kinds import CONFIG_MAPS, EVENTS, JOBS, PODS, Kind
 from tests.operator import kubelet
 from tests.operator.team import Team
 

@@ -28,7 +28,7 @@ from rljob_operator.jobs.objects.overlay import overlay
 from rljob_operator.jobs.objects.queues import pod_marks
 from rljob_operator.jobs.objects.shared import READ_TOKEN_KEY, SPEC_KEY, TOKEN_KEY
 from rljob_operator.jobs.objects.storage import Mounts, output_uri
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 _ADDRESS_VARIABLE = "RLJOB_POD_IP"
 _MODEL_CACHE = "/model-cache"

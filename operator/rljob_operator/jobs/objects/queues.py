@@ -8,7 +8,7 @@ from rljob_api.lifecycle import WorkerId
 from rljob_operator.jobs.config import Scheduling
 from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import KUEUE_GROUP_LABEL
-from rljob_operator.kube.async_client import Kind, Object
+from rljob_operator.kube.kinds import Kind, Object
 
 # What stands for a gang. Kueue makes its own, from the pods' marks.
 GANG_KINDS = {

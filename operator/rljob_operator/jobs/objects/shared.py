@@ -9,7 +9,7 @@ from rljob_operator.jobs.job import Job
 from rljob_operator.jobs.names import ROLE_LABEL, Names
 from rljob_operator.jobs.objects.storage import Mounts, output_uri
 from rljob_operator.jobs.tokens import full_token, read_token
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 SPEC_KEY = "spec.json"
 TOKEN_KEY = "token"

@@ -4,7 +4,7 @@ from rljob_api.protocol import WorkerRole
 from rljob_api.spec import RLJobSpec
 from rljob_operator.jobs.config import Storage
 from rljob_operator.jobs.job import Job
-from rljob_operator.kube.async_client import Object
+from rljob_operator.kube.kinds import Object
 
 _CLAIM_SCHEME = "pvc://"
 

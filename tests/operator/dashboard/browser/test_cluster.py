@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rljob import Client
-from rljob_operator.kube.async_client import JOBS, PODS
+from rljob_operator.kube.kinds import JOBS, PODS
 from tests.operator import kubelet
 from tests.operator.dashboard.browser.pages import chart, expect_drawn, expect_no_markup_ran, job_row, open_tab, sign_in
 from tests.operator.team import DECOUPLED

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from rljob import Client, UserError
 from rljob_operator.jobs.history import history_name
-from rljob_operator.kube.async_client import CONFIG_MAPS, EVENTS, JOBS, PODS
+from rljob_operator.kube.kinds import CONFIG_MAPS, EVENTS, JOBS, PODS
 from tests.cli.cluster.test_commands import command
 from tests.operator.dashboard.browser.pages import chart, expect_drawn, job_row, open_tab, sign_in
 from tests.operator.dashboard.crowd import LOG_LINES, Size, crowded

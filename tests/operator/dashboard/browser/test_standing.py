@@ -6,7 +6,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from rljob_operator.kube.async_client import JOBS
+from rljob_operator.kube.kinds import JOBS
 from tests.operator import kubelet
 from tests.operator.controller.test_jobs import reporting
 from tests.operator.dashboard.browser.pages import job_row, sign_in
