@@ -6,9 +6,10 @@ import shutil
 import struct
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -80,19 +81,24 @@ def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, i
     """`counts` and `notes` are read after the examples, which may add to them."""
     with ExitStack() as stack:
         rows, tokens, offsets = (stack.enter_context((folder / name).open("wb")) for name in FILES[:3])
+        row_start = tokens_start = 0
         for example in examples:
-            sequences = example.sequences
-            offsets.write(_OFFSET.pack(rows.tell(), tokens.tell(), len(sequences)))
-            rows.write(json.dumps(vars(example.row), separators=(",", ":")).encode())
-            tokens.write(np.cumsum([len(sequence.ids) for sequence in sequences], dtype=np.int32).data)
-            tokens.writelines(np.array(sequence.ids, np.int32).data for sequence in sequences)
-            tokens.writelines(bytes(sequence.loss_mask) for sequence in sequences)
-        offsets.write(_OFFSET.pack(rows.tell(), tokens.tell(), 0))
+            offsets.write(_OFFSET.pack(row_start, tokens_start, len(example.sequences)))
+            row_start += rows.write(json.dumps(vars(example.row), separators=(",", ":")).encode())
+            tokens_start += tokens.write(_stored(example.sequences))
+        offsets.write(_OFFSET.pack(row_start, tokens_start, 0))
         for written in (rows, tokens, offsets):
             written.flush()
             os.fsync(written.fileno())
     (folder / "counts").write_text(json.dumps(counts))
     (folder / "warnings").write_text(json.dumps(notes.warnings()))
+
+
+def _stored(sequences: Sequence[Tokens]) -> bytes:
+    """Where each sequence ends, then all ids, then all masks."""
+    ends = array("i", accumulate(len(tokens.ids) for tokens in sequences))
+    ids = (np.asarray(tokens.ids, np.int32).data for tokens in sequences)
+    return b"".join((ends, *ids, *(bytes(tokens.loss_mask) for tokens in sequences)))
 
 
 def cache_root() -> Path:
