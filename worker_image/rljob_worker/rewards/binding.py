@@ -99,6 +99,13 @@ class Binding:
         names = {convention.synonyms.get(name, name) for name in self.parameters.unfilled}
         return bool(names & {convention.order[2], *convention.doubtful})
 
+    @property
+    def takes_ids(self) -> bool:
+        """Whether it may get them: by name, in its **kwargs, or by position, as one with no `completions` can."""
+        named = self.parameters.named
+        may = "completion_ids" in map(str.lower, named) or self.parameters.takes_any or "completions" not in named
+        return self.convention is TRL and may
+
     def arguments(self, offered: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         named, offered = self.parameters.named, offered | self.args
         offered = {

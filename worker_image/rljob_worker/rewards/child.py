@@ -1,4 +1,4 @@
-"""A reward process. It reads requests from standard input and writes replies to standard output, as JSON Lines.
+"""A reward process. It reads requests from standard input, and writes replies to standard output as JSON Lines.
 
 The process that is started only stands guard over a fork that does the work. Code that is stuck in C cannot notice
 that its parent died, so the guard does, and ends the fork with everything that it started.
@@ -11,12 +11,13 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 from rljob_api.errors import UserError
 from rljob_worker.rewards.grade import Misuse
+from rljob_worker.rewards.request_format import read_requests
 from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.runtime.pinned_code import pin, pinned
 from rljob_worker.runtime.user_code import describe_error
@@ -40,7 +41,7 @@ class _News:
 
 
 def main(parent: int) -> None:
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests, replies = read_requests(os.dup(0)), os.fdopen(os.dup(1), "wb")
     # What user code prints goes to the log, and it has nothing to read.
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -69,11 +70,11 @@ def _guard(parent: int, worker: int, replies: BinaryIO) -> None:
         os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
+def _serve(requests: Iterator[dict[str, Any]], replies: BinaryIO) -> None:
     """The first request says which reward this is. Calls run on the main thread, where user code may set alarms."""
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
-    setup = json.loads(requests.readline())
+    setup = next(requests)
     pin(setup["code"])
     news = _News()
     try:
@@ -81,7 +82,7 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
     except (Misuse, UserError) as error:
         _send(replies, {"id": setup["id"], "misuse": str(error), "complete": isinstance(error, UserError)})
         return
-    kind = {"per_completion": scorer.per_completion, "is_async": scorer.is_async}
+    kind = {"per_completion": scorer.per_completion, "is_async": scorer.is_async, "takes_ids": scorer.takes_ids}
     _send(replies, {"id": setup["id"], **kind, **news.take()})
 
     async def answer(request: dict[str, Any]) -> None:
@@ -95,16 +96,16 @@ def _serve(requests: BinaryIO, replies: BinaryIO) -> None:
         _send(replies, {"id": request["id"], **reply, **news.take()})
 
     def listen() -> None:
-        for line in requests:
-            asyncio.run_coroutine_threadsafe(answer(json.loads(line)), loop)
+        for request in requests:
+            asyncio.run_coroutine_threadsafe(answer(request), loop)
 
     if scorer.is_async:
         threading.Thread(target=listen, daemon=True).start()
         loop.run_forever()
-    for line in requests:
+    for request in requests:
         # Outside of the loop, so that a plain function may call asyncio.run itself.
         with suppress(StopIteration):
-            answer(json.loads(line)).send(None)
+            answer(request).send(None)
 
 
 def _create_scorer(setup: dict[str, Any], warn: Callable[[str], None]) -> Any:

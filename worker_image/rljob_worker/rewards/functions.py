@@ -47,6 +47,7 @@ class UserFunction:
         self._convention = parameters.convention(signature, reference)
         self._binding = Binding(parameters, self._convention, signature is not None, args, warn)
         self.per_completion = self._convention is VERL
+        self.takes_ids = self._binding.takes_ids
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:

@@ -73,28 +73,27 @@ class ProcessPool:
             process.close()
 
     async def _call(self, row: Row, samples: Sequence[Sample]) -> tuple[list[Grade], str | None]:
-        described = [{"text": s.text, "token_ids": s.token_ids, "step": max(s.versions, default=0)} for s in samples]
         try:
-            reply = await self._send({"row": vars(row), "samples": described})
+            reply = await self._send(row, samples)
         except Lost as lost:
             reply = {"error": str(lost)}
         if "error" in reply:
             return [Grade(error=reply["error"])] * len(samples), reply["error"]
         return [Grade(**fields) for fields in reply["grades"]], None
 
-    async def _send(self, request: dict[str, Any]) -> dict[str, Any]:
+    async def _send(self, row: Row, samples: Sequence[Sample]) -> dict[str, Any]:
         if self._shared:
             async with self._shared_turns:
                 if self._shared.ended:
                     self._shared = self._new_process()
                 # Any call in a shared process may be the one that brought it down, so each is then tried alone.
                 with suppress(Lost):
-                    return await self._shared.call(request, self._spec.timeout)
+                    return await self._shared.call(row, samples, self._spec.timeout)
         async with self._own_turns:
             self._idle = [process for process in self._idle if not process.ended]
             process = self._idle.pop() if self._idle else self._new_process()
             try:
-                return await process.call(request, self._spec.timeout)
+                return await process.call(row, samples, self._spec.timeout)
             except asyncio.CancelledError:
                 process.stop()  # it is still busy, which would count against the next call's time
                 raise

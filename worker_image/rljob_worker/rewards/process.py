@@ -7,13 +7,15 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from rljob_api.errors import UserError
+from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.grade import Misuse
+from rljob_worker.rewards.request_format import pack_request
 from rljob_worker.runtime.pinned_code import pin, pinned
 
 # User code may load a model when it is imported.
@@ -47,9 +49,9 @@ class RewardProcess:
         """What kind of reward it found."""
         return await self._reply(self._started, _START_SECONDS, "to load")
 
-    async def call(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
-        await self.ready()
-        return await self._reply(self._send(request), timeout, "(timeoutSeconds)")
+    async def call(self, row: Row, samples: Sequence[Sample], timeout: float) -> dict[str, Any]:
+        with_ids = (await self.ready())["takes_ids"]
+        return await self._reply(self._send({"row": vars(row)}, samples, with_ids), timeout, "(timeoutSeconds)")
 
     def stop(self, cause: str = "its process was stopped") -> None:
         with self._lock:
@@ -82,7 +84,9 @@ class RewardProcess:
             self._warn(warning)
         return reply
 
-    def _send(self, message: dict[str, Any]) -> Future[dict[str, Any]]:
+    def _send(
+        self, fields: dict[str, Any], samples: Sequence[Sample] = (), with_ids: bool = False
+    ) -> Future[dict[str, Any]]:
         future: Future[dict[str, Any]] = Future()
         future.set_running_or_notify_cancel()  # so that giving up the wait leaves it alone
         with self._lock:
@@ -90,13 +94,13 @@ class RewardProcess:
                 raise Lost(self.ended)
             number = next(self._ids)
             self._waiting[number] = future
-            self._writer.submit(self._write, f"{json.dumps({'id': number, **message})}\n".encode())
+            self._writer.submit(self._write, pack_request({"id": number, **fields}, samples, with_ids))
         return future
 
-    def _write(self, line: bytes) -> None:
+    def _write(self, request: memoryview) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # the reader says why
-            self._process.stdin.write(line)
+            self._process.stdin.write(request)
             self._process.stdin.flush()
 
     def _close_input(self) -> None:

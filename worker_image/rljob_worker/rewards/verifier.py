@@ -23,6 +23,7 @@ _FORMULA_OR_CURRENCY = re.compile(r"(\\\$|\$\$|\$(?:[^\d$<][^$]*|\d(?:[^$\n]*[^$
 class MathVerifier:
     per_completion = True
     is_async = False
+    takes_ids = False
 
     def __init__(self) -> None:
         logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that the timeouts are left to us

@@ -1,0 +1,40 @@
+"""What is sent to a reward process, as MessagePack: texts unescaped, and token ids as 32-bit integers.
+
+The rest is JSON within it, since a row may hold a number of more than 64 bits.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgpack
+
+from rljob_worker.core.records import Sample
+
+_PIPE_BYTES = 1 << 16
+
+
+def pack_request(fields: dict[str, Any], samples: Sequence[Sample], with_ids: bool) -> memoryview:
+    import numpy as np  # here, so that a reward process starts without it
+
+    described = [
+        {
+            "text": sample.text,
+            "token_ids": np.ascontiguousarray(sample.token_ids, np.intc).data if with_ids else b"",
+            "step": int(np.max(sample.versions, initial=0)),
+        }
+        for sample in samples
+    ]
+    packer = msgpack.Packer(autoreset=False, unicode_errors="surrogatepass")
+    packer.pack([json.dumps(fields), described])
+    return memoryview(packer.getbuffer())
+
+
+def read_requests(descriptor: int) -> Iterator[dict[str, Any]]:
+    # Unbuffered, or a read would wait for more than the request.
+    with open(descriptor, "rb", buffering=0) as pipe:
+        unpacker = msgpack.Unpacker(pipe, read_size=_PIPE_BYTES, max_buffer_size=0, unicode_errors="surrogatepass")
+        for fields, samples in unpacker:
+            for sample in samples:
+                sample["token_ids"] = memoryview(sample["token_ids"]).cast("i").tolist()
+            yield json.loads(fields) | {"samples": samples}
