@@ -114,6 +114,7 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
         for field, is_set in (
             ("generation.replicas", chosen.replicas is not None),
             ("generation.weightSync", chosen.weight_sync != "http"),
+            ("generation.episodeProcesses", chosen.episode_processes is not None),
             ("algorithm.maxStaleness", spec.algorithm.max_staleness > 0),
         ):
             if is_set:
@@ -121,6 +122,12 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
                     f"spec.{field}: it needs generation servers, and this allocation has none. "
                     f"Remove it, or use an allocation such as hf.d1m1p1+d{allocation.trainer_devices}m1p1."
                 )
+    for index, reward in enumerate(spec.rewards):
+        if reward.concurrency and reward.concurrency < (chosen.episode_processes or 0):
+            raise ManifestError(
+                f"spec.generation.episodeProcesses: each needs a part of spec.rewards[{index}].concurrency, which is "
+                f"{reward.concurrency}. Lower the one, or raise the other."
+            )
     backend = _agree("spec.generation.backend", chosen.backend, allocation.generation_backend) or "hf"
     chosen.check_backend(backend, spec.sampling)
     layout = allocation.servers or allocation.layout("actor_gen")

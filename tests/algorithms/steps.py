@@ -1,7 +1,7 @@
 """Trains real engines on batches that a test has made, and the same model plainly, to compare the two."""
 
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,7 +16,9 @@ from rljob_worker.replicas.models import Models
 from rljob_worker.replicas.sources import ModelSources
 from rljob_worker.runtime.reporting import Reporter
 from rljob_worker.training.context import Context
+from rljob_worker.training.dealer import Dealer
 from rljob_worker.training.trainer import Trainer
+from tests.support.shares import divided
 from tests.support.tiny import plain_logprobs, plain_model, random_groups
 
 # With so large an epsilon AdamW moves a weight by about rate * gradient, so equal weights mean equal gradients.
@@ -52,6 +54,7 @@ class Step:
 
 
 def train_step(ranks, spec, batch):
+    """`batch` may be a function of a Dealer."""
     with tempfile.TemporaryDirectory() as folder:
         assignment, reporter = assignment_in(folder), Reporter()
         sources = ModelSources(assignment, spec, OutputFolder(assignment, spec, ranks), ranks, reporter)
@@ -59,10 +62,16 @@ def train_step(ranks, spec, batch):
     context = Context(spec, ranks, reporter, Stats(ranks), 100)
     algorithm, updates = create_algorithm(spec, context.stats), []
     measure = algorithm.measure
-    algorithm.measure = lambda update, outputs: (updates.append(update.batch), measure(update, outputs))
+    algorithm.measure = lambda update, outputs: (updates.append(_facts(update.batch)), measure(update, outputs))
+    place = models.engine("actor_train").place
+    batch = batch(Dealer(ranks, place)) if callable(batch) else divided(batch, place, ranks)
     Trainer(context, algorithm, models).train(1, batch)
     weights = {role: {n: w.clone() for n, w in engine.weights()} for role, engine in models.trained.items()}
     return Step(context.stats.collect(), weights, updates, models.engine("actor_train").data_parallel_shares(batch))
+
+
+def _facts(share):
+    return replace(share, ranks=None)  # a process group cannot be sent to the test
 
 
 class Plain:

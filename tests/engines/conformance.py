@@ -24,6 +24,7 @@ from tests.engines.cases import (
     train,
     weights_of,
 )
+from tests.support.shares import divided, in_turns, own_tokens
 from tests.support.tiny import plain_model
 
 
@@ -88,6 +89,7 @@ def run_cases(ranks, jobs):
 def _run_case(ranks, case, folder, checkpoint):
     engine, steps = case.engine(ranks, folder), step_groups()
     start, before = weights_of(engine), engine.forward(batch_of(steps[0]), WANTS)
+    _check_divided_batch(ranks, engine, batch_of(steps[0]), before)
     results = [train(engine, steps[0])]
     save(engine, checkpoint)
     spoiled = train(engine, steps[1], lambda batch, outputs: loss_of(batch, outputs) * torch.nan)
@@ -109,6 +111,18 @@ def _run_case(ranks, case, folder, checkpoint):
         assert_close(getattr(before, name), getattr(results[0].outputs, name), 1e-5, f"forward's {name}")
         assert_close(getattr(copied, name), getattr(after, name), 1e-5, f"a frozen copy's {name}")
     return Run([r.loss for r in results], [r.grad_norm for r in results], [r.outputs for r in results], start, end)
+
+
+def _check_divided_batch(ranks, engine, batch, whole):
+    """Each rank gets the outputs of the sequences that it holds, whichever ranks computed them."""
+    share = divided(batch, in_turns(ranks), ranks)
+    outputs, loss = engine.evaluate(share, loss_of, WANTS)
+    assert_close(loss, float(loss_of(batch, whole)), 1e-5, "a divided batch's loss")
+    for name in OUTPUT_NAMES:
+        expected = getattr(whole, name)
+        if len(expected) and name != "scores":
+            expected = expected[own_tokens(share, batch)]
+        assert_close(getattr(outputs, name), expected, 1e-5, f"a divided batch's {name}")
 
 
 def saved_gradients(checkpoint):

@@ -13,6 +13,7 @@ from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.sampler import draw
 from rljob_worker.modeling.loading import PACKABLE, load_config, named_weights
 from tests.support.ranks import run_ranks
+from tests.support.servers.running import listed
 from tests.support.tiny import completed, plain_logprobs, plain_model, shake, tiny_model, tiny_tokenizer
 
 # Many stop tokens, so that sequences end at different times and rows get moved.
@@ -37,11 +38,11 @@ def generate(decoder, prompts=PROMPTS, sampling=SAMPLING):
     async def run():
         return await asyncio.gather(*(generator.generate(requests_for(prompt, sampling)) for prompt in prompts))
 
-    return asyncio.run(run())
+    return [list(map(listed, group)) for group in asyncio.run(run())]
 
 
 def token_ids(groups):
-    return [[completion.token_ids for completion in group] for group in groups]
+    return [[list(completion.token_ids) for completion in group] for group in groups]
 
 
 def assert_logprobs_are_plain(folder, groups, temperature=0.7, tolerance=1e-4):

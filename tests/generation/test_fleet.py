@@ -13,7 +13,16 @@ from rljob_api.errors import ManifestError
 from rljob_api.plan import make_plan
 from rljob_api.protocol import READ_TOKEN_VARIABLE, Report
 from rljob_worker.generation.base import Request, Sampling
-from rljob_worker.generation.messages import MAX_BODY_BYTES, Fetch, Generate, Reply, Serve, ServerState
+from rljob_worker.generation.messages import (
+    MAX_BODY_BYTES,
+    Fetch,
+    Generate,
+    Reply,
+    Serve,
+    ServerState,
+    from_body,
+    to_body,
+)
 from rljob_worker.rollouts.fleet.members import FAN_OUT
 from tests.support.cluster.processes import free_ports
 from tests.support.cluster.waiting import wait_for
@@ -50,7 +59,7 @@ def state_of(server):
 
 
 def call(server, route, message):
-    return Reply.model_validate_json(server.get(route, body=message.model_dump_json().encode()))
+    return from_body(Reply, server.ask(route, body=to_body(message)))
 
 
 def status_of(server, route, **arguments):
@@ -97,7 +106,7 @@ def test_a_broken_transfer_leaves_the_old_weights_in_service(start, models):
     before, release = fleet.generate(SHORT), fleet.spool(models[1], 1)
     shard = fleet.staging.folder(release.version) / "model-00001.safetensors"
     whole = shard.read_bytes()
-    fetch = Fetch(version=release.version, manifest=release.manifest, source=fleet.address)
+    fetch = Fetch(version=release.version, inventory=release.inventory, source=fleet.address)
     for broken in (whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), whole + b"more"):
         shard.write_bytes(broken)
         assert "model-00001.safetensors" in call(server, "/fetch", fetch).error
@@ -121,7 +130,7 @@ def test_a_new_attempt_never_samples_from_an_abandoned_future(start, models):
 
     fleet.publish(restored)
     assert fleet.generate(SHORT) == first
-    late = Fetch(version=abandoned.version, manifest=abandoned.manifest, source=fleet.address)
+    late = Fetch(version=abandoned.version, inventory=abandoned.inventory, source=fleet.address)
     assert "followed by attempt 1" in call(server, "/fetch", late).error
 
 
@@ -129,7 +138,7 @@ def test_servers_pass_weights_on_share_the_work_and_delete_old_versions(start, m
     fleet, *servers = start(6)
     for step in (1, 2):
         sent, release = fleet.staging.bytes_sent, fleet.spool(models[1], step)
-        size = sum(entry.size for entry in release.manifest.files.values())
+        size = sum(entry.size for entry in release.inventory.files.values())
         publish(fleet, servers, release)
         assert size <= fleet.staging.bytes_sent - sent <= FAN_OUT * size
     for server in servers:

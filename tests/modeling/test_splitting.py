@@ -3,9 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rljob_worker.core.batch import Batch
-from rljob_worker.modeling.outputs import Outputs
 from rljob_worker.modeling.packing import pack, pad
-from rljob_worker.modeling.splitting import join, split
+from rljob_worker.modeling.splitting import split
 from tests.support.tiny import completed, random_groups
 
 shapes = st.lists(
@@ -29,19 +28,6 @@ def test_micro_batches_cover_the_batch_within_the_budget(shapes, ranks, budget, 
         assert indivisible or (pack if packed else pad)(part, "language").tokens.numel() <= budget
         if whole_groups:
             assert len(part) == int(torch.isin(batch.groups, part.groups).sum())
-
-
-@given(shapes, st.integers(1, 4), st.integers(1, 40))
-def test_joined_outputs_are_in_the_batchs_order(shapes, ranks, budget):
-    def outputs(part):
-        return Outputs(logprobs=part.tokens[part.loss_mask].float(), scores=part.lengths[:, None].float())
-
-    batch = Batch.of(random_groups(shapes))
-    micro_batches = [micro_batch for share in split(batch, "score", ranks, budget) for micro_batch in share]
-    joined = join(batch, [(micro_batch, outputs(batch.select(micro_batch))) for micro_batch in micro_batches])
-
-    assert torch.equal(joined.logprobs, outputs(batch).logprobs)
-    assert torch.equal(joined.scores, outputs(batch).scores)
 
 
 def test_a_system_prompt_counts_once_toward_the_budget():

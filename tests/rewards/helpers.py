@@ -4,14 +4,14 @@ from contextlib import closing
 from pathlib import Path
 
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.core.records import Row, Sample
+from rljob_worker.core.records import Row, Sample, Trace
 from rljob_worker.rewards.rules import RuleRewards
 
 ROW = Row(0, "quiz", "Q", answer="4", columns={"Level": 2, "answer": 4}, where="quiz.jsonl, line 1")
 
 
 def sample(text):
-    return Sample([7] * len(text), [], [3], False, text)
+    return Sample((Trace.completing([1], [7] * len(text), [0] * len(text), [3] * len(text)),), False, text)
 
 
 def function(source, **fields):

@@ -1,11 +1,11 @@
 """The bound on how far generation runs ahead, whenever and in whatever order episodes finish."""
 
-import itertools
 import random
+from concurrent.futures import Future
 
 import pytest
 
-from rljob_worker.core.records import Example, Row, Sample
+from rljob_worker.core.records import Example, Group, Row, Sample, Trace
 from rljob_worker.rollouts.admission import Admission
 
 BATCH, STEPS = 3, 12
@@ -24,8 +24,8 @@ class Episodes:
     """Each samples from the oldest weights that it may: those at its start."""
 
     def __init__(self, staleness, version=0):
-        self.started, self._running, self._finished, self._tickets = [], {}, {}, itertools.count()
-        self.admission = Admission(Numbers(), staleness, self._start, self._finished)
+        self.started, self._running = [], {}
+        self.admission = Admission(Numbers(), staleness, self._start)
         self.admission.batches_taken = version
         self.publish(version)
 
@@ -34,16 +34,16 @@ class Episodes:
         self.admission.advance(version)
 
     def take(self, chance):
-        while True:
-            for ticket in [ticket for ticket in self._running if chance.random() < 0.3]:
-                self._finished[ticket] = (Sample([1], [0.0], [self._running.pop(ticket)], False, ""),)
-            if groups := self.admission.next_batch():
-                return groups
+        while self.admission.awaited():
+            for future in [future for future in self._running if chance.random() < 0.3]:
+                example, version = self._running.pop(future)
+                future.set_result(Group(example, (Sample((Trace.completing([0], [1], [0.0], [version]),), False, ""),)))
+        return self.admission.take()
 
     def _start(self, example):
         self.started.append(example.row.id)
-        self._running[ticket := next(self._tickets)] = self._version
-        return ticket
+        self._running[future := Future()] = example, self._version
+        return future
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 4])

@@ -149,6 +149,12 @@ spec:
                       300.'
                     type: integer
                     minimum: 2
+                  episodeProcesses:
+                    description: 'How many processes of the first trainer pod call the servers and the rewards. Left out:
+                      as many as the samples under way need, up to its cores.'
+                    type: integer
+                    minimum: 1
+                    maximum: 256
                   stagingSize:
                     description: 'Local disk for weights in transit, on each server and the first trainer pod, such as
                       40Gi. It holds two copies of the actor in its dtype. Left out: what the node has free.'
@@ -1293,42 +1299,44 @@ spec:
                 == oldSelf.generation.maxCacheTokens : !(has(oldSelf.generation) && has(oldSelf.generation.maxCacheTokens)))
                 && (has(self.generation) && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
                 && self.generation.timeoutSeconds == oldSelf.generation.timeoutSeconds : !(has(oldSelf.generation) &&
-                has(oldSelf.generation.timeoutSeconds))) && (has(self.generation) && has(self.generation.stagingSize)
-                ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize) && self.generation.stagingSize == oldSelf.generation.stagingSize
-                : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize))) && (has(self.generation) && has(self.generation.profile)
-                ? has(oldSelf.generation) && has(oldSelf.generation.profile) && self.generation.profile == oldSelf.generation.profile
-                : !(has(oldSelf.generation) && has(oldSelf.generation.profile))) && (has(self.generation) && has(self.generation.template)
-                ? has(oldSelf.generation) && has(oldSelf.generation.template) && self.generation.template == oldSelf.generation.template
-                : !(has(oldSelf.generation) && has(oldSelf.generation.template))) && (has(self.scheduling) ? has(oldSelf.scheduling)
-                && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling))) && (has(self.storage) ? has(oldSelf.storage)
-                && self.storage == oldSelf.storage : !(has(oldSelf.storage))) && (has(self.files) ? has(oldSelf.files)
-                && self.files == oldSelf.files : !(has(oldSelf.files))) && (has(self.packages) ? has(oldSelf.packages)
-                && self.packages == oldSelf.packages : !(has(oldSelf.packages))) && (has(self.image) ? has(oldSelf.image)
-                && self.image == oldSelf.image : !(has(oldSelf.image))) && (has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
-                && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets))) && (has(self.serviceAccountName)
-                ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName : !(has(oldSelf.serviceAccountName)))
-                && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !(has(oldSelf.env))) && (has(self.envFrom)
-                ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom : !(has(oldSelf.envFrom))) && (has(self.stallSeconds)
-                ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds)))
-                && (has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm)))
-                && (has(self.allocation) ? has(oldSelf.allocation) && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation)))
-                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models)))
-                && (has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards)))
-                && (has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling)
-                ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling))) && (has(self.steps)
-                ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps))) && (has(self.epochs) ? has(oldSelf.epochs)
-                && self.epochs == oldSelf.epochs : !(has(oldSelf.epochs))) && (has(self.batchSize) ? has(oldSelf.batchSize)
-                && self.batchSize == oldSelf.batchSize : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch)
-                ? has(oldSelf.maxTokensPerMicroBatch) && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch
-                : !(has(oldSelf.maxTokensPerMicroBatch))) && (has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed
-                : !(has(oldSelf.seed))) && (has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint
-                : !(has(oldSelf.checkpoint))) && (has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom ==
-                oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) && (has(self.evaluation) ? has(oldSelf.evaluation) &&
-                self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) && (has(self.replay) ? has(oldSelf.replay)
-                && self.replay == oldSelf.replay : !(has(oldSelf.replay))) && (has(self.hooks) ? has(oldSelf.hooks) &&
-                self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))) && (has(self.logging) ? has(oldSelf.logging) && self.logging
-                == oldSelf.logging : !(has(oldSelf.logging))) && (has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal
-                == oldSelf.rehearsal : !(has(oldSelf.rehearsal)))'
+                has(oldSelf.generation.timeoutSeconds))) && (has(self.generation) && has(self.generation.episodeProcesses)
+                ? has(oldSelf.generation) && has(oldSelf.generation.episodeProcesses) && self.generation.episodeProcesses
+                == oldSelf.generation.episodeProcesses : !(has(oldSelf.generation) && has(oldSelf.generation.episodeProcesses)))
+                && (has(self.generation) && has(self.generation.stagingSize) ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize)
+                && self.generation.stagingSize == oldSelf.generation.stagingSize : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize)))
+                && (has(self.generation) && has(self.generation.profile) ? has(oldSelf.generation) && has(oldSelf.generation.profile)
+                && self.generation.profile == oldSelf.generation.profile : !(has(oldSelf.generation) && has(oldSelf.generation.profile)))
+                && (has(self.generation) && has(self.generation.template) ? has(oldSelf.generation) && has(oldSelf.generation.template)
+                && self.generation.template == oldSelf.generation.template : !(has(oldSelf.generation) && has(oldSelf.generation.template)))
+                && (has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling)))
+                && (has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !(has(oldSelf.storage)))
+                && (has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files))) && (has(self.packages)
+                ? has(oldSelf.packages) && self.packages == oldSelf.packages : !(has(oldSelf.packages))) && (has(self.image)
+                ? has(oldSelf.image) && self.image == oldSelf.image : !(has(oldSelf.image))) && (has(self.imagePullSecrets)
+                ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets)))
+                && (has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName
+                : !(has(oldSelf.serviceAccountName))) && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env
+                : !(has(oldSelf.env))) && (has(self.envFrom) ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom
+                : !(has(oldSelf.envFrom))) && (has(self.stallSeconds) ? has(oldSelf.stallSeconds) && self.stallSeconds
+                == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds))) && (has(self.algorithm) ? has(oldSelf.algorithm)
+                && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm))) && (has(self.allocation) ? has(oldSelf.allocation)
+                && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.models) ? has(oldSelf.models)
+                && self.models == oldSelf.models : !(has(oldSelf.models))) && (has(self.rewards) ? has(oldSelf.rewards)
+                && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) && (has(self.data) ? has(oldSelf.data) &&
+                self.data == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling
+                == oldSelf.sampling : !(has(oldSelf.sampling))) && (has(self.steps) ? has(oldSelf.steps) && self.steps
+                == oldSelf.steps : !(has(oldSelf.steps))) && (has(self.epochs) ? has(oldSelf.epochs) && self.epochs ==
+                oldSelf.epochs : !(has(oldSelf.epochs))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize
+                == oldSelf.batchSize : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
+                && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch)))
+                && (has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !(has(oldSelf.seed))) && (has(self.checkpoint)
+                ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) && (has(self.resumeFrom)
+                ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) && (has(self.evaluation)
+                ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) && (has(self.replay)
+                ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay))) && (has(self.hooks) ?
+                has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))) && (has(self.logging) ? has(oldSelf.logging)
+                && self.logging == oldSelf.logging : !(has(oldSelf.logging))) && (has(self.rehearsal) ? has(oldSelf.rehearsal)
+                && self.rehearsal == oldSelf.rehearsal : !(has(oldSelf.rehearsal)))'
               messageExpression: '(!(has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
                 : !(has(oldSelf.accelerator))) ? ''spec.accelerator'' : !(has(self.profile) ? has(oldSelf.profile) &&
                 self.profile == oldSelf.profile : !(has(oldSelf.profile))) ? ''spec.profile'' : !(has(self.trainer) ?
@@ -1346,6 +1354,9 @@ spec:
                 && has(self.generation.timeoutSeconds) ? has(oldSelf.generation) && has(oldSelf.generation.timeoutSeconds)
                 && self.generation.timeoutSeconds == oldSelf.generation.timeoutSeconds : !(has(oldSelf.generation) &&
                 has(oldSelf.generation.timeoutSeconds))) ? ''spec.generation.timeoutSeconds'' : !(has(self.generation)
+                && has(self.generation.episodeProcesses) ? has(oldSelf.generation) && has(oldSelf.generation.episodeProcesses)
+                && self.generation.episodeProcesses == oldSelf.generation.episodeProcesses : !(has(oldSelf.generation)
+                && has(oldSelf.generation.episodeProcesses))) ? ''spec.generation.episodeProcesses'' : !(has(self.generation)
                 && has(self.generation.stagingSize) ? has(oldSelf.generation) && has(oldSelf.generation.stagingSize) &&
                 self.generation.stagingSize == oldSelf.generation.stagingSize : !(has(oldSelf.generation) && has(oldSelf.generation.stagingSize)))
                 ? ''spec.generation.stagingSize'' : !(has(self.generation) && has(self.generation.profile) ? has(oldSelf.generation)

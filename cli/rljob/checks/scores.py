@@ -53,7 +53,7 @@ async def _score(
     """Gives a summary of the errors, if there were any."""
     specs, failed, first = subject.spec.rewards, 0, ""
     while some := list(islice(rows, _ROWS_AT_ONCE)):
-        samples = [Sample([], [], [], False, as_plain_text(row.completion or "")) for row in some]
+        samples = [Sample((), False, as_plain_text(row.completion or "")) for row in some]
         groups = add_model_rewards([Group(Example(r, ()), (s,)) for r, s in zip(some, samples, strict=True)])
         found = await asyncio.gather(*(rules.grades(group.example.row, group.samples) for group in groups))
         for group, (grades,) in zip(groups, found, strict=True):

@@ -38,6 +38,13 @@ class GeneratorSpec(Section):
         description="A server that has work and produces no token for this long is replaced. One that does not "
         "answer at all loses its requests after 20 seconds, or after this long if that is less.",
     )
+    episode_processes: int | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="How many processes of the first trainer pod call the servers and the rewards. "
+        "Left out: as many as the samples under way need, up to its cores.",
+    )
     staging_size: str | None = Field(
         None,
         pattern=r"^[1-9][0-9]{0,15}([KMGT]i|[kMGT])?$",

@@ -1,6 +1,7 @@
 """Generation servers as processes on loopback, and the trainer's side of the fleet on a thread."""
 
 import asyncio
+import itertools
 import multiprocessing
 import os
 import signal
@@ -8,7 +9,8 @@ import tempfile
 import threading
 import traceback
 import urllib.request
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -19,8 +21,11 @@ from rljob_api.validation import parse_job
 from rljob_worker.generation.http import client_session, listening
 from rljob_worker.generation.server import run_server
 from rljob_worker.modeling.loading import named_weights
+from rljob_worker.rollouts.fleet.bookings import Bookings, Turn, answer_bookings
+from rljob_worker.rollouts.fleet.dispatch import Dispatcher
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
 from rljob_worker.rollouts.fleet.members import Members, Release
+from rljob_worker.runtime.channel import Channel, Link
 from rljob_worker.runtime.logs import Redactor, set_up_logging
 from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.weights.publishing import spool
@@ -42,6 +47,12 @@ def server_spec(allocation="hf.d1+d1", **fields):
         "data": {"train": [{"path": "nor-this.jsonl"}]},
     }
     return parse_job({"metadata": {"name": "job"}, "spec": spec | fields}).spec
+
+
+def listed(completion):
+    return replace(
+        completion, **{name: list(getattr(completion, name)) for name in ("token_ids", "logprobs", "versions")}
+    )
 
 
 class Server:
@@ -67,10 +78,13 @@ class Server:
         self.process.start()
         wait_for(self._is_up, "the server's health route", 120)
 
-    def get(self, route, token=TOKENS[TOKEN_VARIABLE], body=None, headers=None):
+    def get(self, *arguments, **named):
+        return self.ask(*arguments, **named).decode()
+
+    def ask(self, route, token=TOKENS[TOKEN_VARIABLE], body=None, headers=None):
         headers = {"Authorization": f"Bearer {token}", **(headers or {})}
         with urllib.request.urlopen(urllib.request.Request(f"http://{self.address}{route}", body, headers)) as response:
-            return response.read().decode()
+            return response.read()
 
     def metric(self, name):
         lines = self.get("/metrics").splitlines()
@@ -107,13 +121,13 @@ def _serve(assignment, spec, failures):
 
 
 class Fleet:
-    """What rank 0's child process runs, with saved models in place of a trainer."""
+    """What rank 0's child processes run, with saved models in place of a trainer."""
 
     def __init__(self, addresses, folder, timeout=20):
         os.environ.update(TOKENS)
         self.staging = Staging(tempfile.mkdtemp(dir=folder))
         self.warnings = []
-        self._published = None
+        self._published, self._age_ranks = None, itertools.count()
         self._loop, self._stack = asyncio.new_event_loop(), AsyncExitStack()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -129,8 +143,13 @@ class Fleet:
         self._loop.call_soon_threadsafe(self.members.publish, release)
 
     def start(self, requests):
-        """A future of their completions."""
-        return self._submit(self.generator.generate(requests))
+        """A future of their completions, with lists for their arrays."""
+
+        async def generate(turn):
+            completions = await self.generator.generate(turn, requests)
+            return list(map(listed, completions))
+
+        return self._submit(generate(Turn(next(self._age_ranks), Version(0, 0))))
 
     def generate(self, requests):
         return self.start(requests).result(DEADLINE)
@@ -150,8 +169,11 @@ class Fleet:
         await self._stack.enter_async_context(listening([self.staging.route()], "127.0.0.1", port))
         session = await self._stack.enter_async_context(client_session(timeout))
         self.members = Members(addresses, self.address, session, self.warnings.append)
-        self.generator = FleetGenerator(self.members)
-        self._running = asyncio.create_task(self.generator.run())
+        ours, theirs = (self._stack.enter_context(closing(Channel(link))) for link in Link.pair())
+        dispatcher, bookings = Dispatcher(self.members), Bookings(ours)
+        self.generator = FleetGenerator(bookings, session)
+        work = self.members.run(), dispatcher.run(), answer_bookings(theirs, dispatcher, self.members), bookings.run()
+        self._running = list(map(asyncio.create_task, work))
 
     async def _close(self):
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 
@@ -16,7 +16,7 @@ from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
 
 class ModelCalls(Protocol):
     def forward(self, call: Call, batch: Batch, wants: Wants = ...) -> Outputs:
-        """The whole batch's outputs, without gradients."""
+        """The batch's outputs, without gradients."""
 
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
         """The indices of the sequences that each of the actor's data-parallel ranks would train on."""
@@ -37,7 +37,10 @@ class Update:
 
 
 class Algorithm:
-    """Every rank calls each method with the whole batch. As it stands it trains nothing, which is the eval job."""
+    """Every rank calls each method with the same batch. As it stands it trains nothing, which is the eval job."""
+
+    # If so, a rank's batch has every sequence's facts, but the tokens and per-token tensors of only some.
+    needs_only_share: ClassVar[bool] = False
 
     def __init__(self, spec: RLJobSpec, stats: Stats) -> None:
         self.spec, self.settings, self.stats = spec, spec.algorithm, stats
@@ -51,7 +54,7 @@ class Algorithm:
         return ()
 
     def measure(self, update: Update, outputs: Outputs) -> None:
-        """Records metrics in `self.stats`, from the outputs of the update's whole batch."""
+        """Records metrics in `self.stats`, from the outputs of the update's batch."""
 
     def state(self) -> dict[str, Any]:
         """What a resume needs, as JSON."""

@@ -44,6 +44,11 @@ def create_algorithm(spec: RLJobSpec, stats: Stats) -> Algorithm:
         return kind(spec, stats)
 
 
+def needs_only_share(algorithm: Algorithm) -> bool:
+    """The built-in ones do not pass this on to a user's subclass, which has been promised the whole batch."""
+    return algorithm.needs_only_share or type(algorithm) in BUILT_IN.values()
+
+
 @contextmanager
 def blamed_on_its_author(kind: type[Algorithm]) -> Iterator[None]:
     """A retry cannot mend a user's algorithm. An error is theirs if it passed their code and then no model call."""

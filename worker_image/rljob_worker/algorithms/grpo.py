@@ -5,20 +5,21 @@ from torch import Tensor
 
 from rljob_worker.algorithms.base import ModelCalls
 from rljob_worker.algorithms.policy_gradient import PolicyGradient
-from rljob_worker.algorithms.terms import centred, spread_of
+from rljob_worker.algorithms.terms import Episodes, centred, spread_of
 from rljob_worker.core.batch import Batch
 
 
 class Grpo(PolicyGradient):
     def with_advantages(self, batch: Batch, kl_penalties: Tensor, models: ModelCalls) -> Batch:
-        rewards = batch.per_sequence["reward"] - batch.sum_per_sequence(kl_penalties)
+        episodes = Episodes(batch)
+        rewards = episodes.shared(batch.per_sequence["reward"]) - episodes.sum(batch.sum_per_sequence(kl_penalties))
         advantages = torch.empty_like(rewards)
-        for members in batch.group_members():
+        for members in episodes.by_group:
             advantages[members] = self._within_group(rewards[members])
         if self.settings.advantage_scale == "batch":
             advantages /= spread_of(rewards)
         self.stats.mean("advantage_size", advantages.abs())
-        batch = batch.with_per_token(advantage=batch.spread(advantages.float()))
+        batch = batch.with_per_token(advantage=batch.spread(advantages.float()[episodes.of_sequence]))
         if self.settings.mask_truncated:
             return batch.select((~batch.per_sequence["truncated"]).nonzero().flatten())
         return batch

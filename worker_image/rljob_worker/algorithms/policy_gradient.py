@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rljob_worker.algorithms.base import Algorithm, ModelCalls, Update
-from rljob_worker.algorithms.terms import kl_estimate, ratio_of, token_mean_weights
+from rljob_worker.algorithms.terms import Episodes, kl_estimate, ratio_of, token_mean_weights
 from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs, Wants
 
@@ -24,7 +24,7 @@ class PolicyGradient(Algorithm, ABC):
             batch = batch.with_per_token(reference_logprobs=models.forward("ref_inf", batch).logprobs)
         penalties = torch.zeros(len(batch.sequence_of_token))
         if self.settings.kl_in == "reward":
-            if batch.per_token["staleness"].any():
+            if batch.sum_per_sequence(batch.per_token["staleness"].sign()).any():
                 batch = self._with_old_logprobs(batch, torch.arange(len(batch)), models)
             kl = self._kl(batch, batch.per_token.get("old_logprobs", batch.per_token["sampled_logprobs"]))
             self.stats.mean("kl", kl)
@@ -42,7 +42,8 @@ class PolicyGradient(Algorithm, ABC):
     def mini_batch_updates(self, batch: Batch) -> Iterator[Update]:
         # The weights are already those of the whole mini-batch, so leaving sequences out keeps the denominator.
         if len(sequences := self._with_a_gradient(batch)):
-            yield Update("actor", batch.select(sequences), self.loss, Wants(self.settings.entropy_coefficient > 0))
+            part = batch if len(sequences) == len(batch) else batch.select(sequences)
+            yield Update("actor", part, self.loss, Wants(self.settings.entropy_coefficient > 0))
 
     def loss(self, batch: Batch, outputs: Outputs) -> Tensor:
         plain, clipped = self._objectives(batch, outputs.logprobs)
@@ -91,10 +92,11 @@ class PolicyGradient(Algorithm, ABC):
     def _token_weights(self, batch: Batch) -> Tensor:
         if self.settings.loss_averaging == "token":
             return token_mean_weights(batch)
-        lengths = batch.loss_lengths
+        episodes = Episodes(batch)
+        lengths = episodes.sum(batch.loss_lengths)
         if self.settings.loss_averaging == "constant":
             lengths = torch.full_like(lengths, self.spec.sampling.max_new_tokens)
-        return 1 / (batch.spread(lengths) * len(batch))
+        return batch.spread(1 / (lengths[episodes.of_sequence] * len(episodes)))
 
     def _with_a_gradient(self, batch: Batch) -> Tensor:
         """The indices of the sequences that add anything to the loss."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rljob_worker.algorithms.base import ModelCalls, Update
 from rljob_worker.algorithms.policy_gradient import PolicyGradient
-from rljob_worker.algorithms.terms import whitened
+from rljob_worker.algorithms.terms import Episodes, whitened, whitened_over_tokens
 from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Outputs
 
@@ -16,13 +16,15 @@ class Ppo(PolicyGradient):
     def with_advantages(self, batch: Batch, kl_penalties: Tensor, models: ModelCalls) -> Batch:
         scores = batch.per_sequence["reward"]
         if self.settings.normalize_rewards:
-            scores = whitened(scores)
-        rewards = (-kl_penalties).index_add(0, batch.loss_lengths.cumsum(0) - 1, scores.float())
+            episodes = Episodes(batch)
+            scores = whitened(episodes.shared(scores))[episodes.of_sequence]
+        sequences, lengths = batch.sequence_of_token.unique_consecutive(return_counts=True)
+        rewards = (-kl_penalties).index_add(0, lengths.cumsum(0) - 1, scores.float()[sequences])
         values = models.forward("critic_inf", batch).values
-        advantages = _gae(rewards, values, batch.loss_lengths, self.settings.gamma, self.settings.gae_lambda)
+        advantages = _gae(rewards, values, lengths, self.settings.gamma, self.settings.gae_lambda)
         returns = advantages + values
         if self.settings.normalize_advantages:
-            advantages = whitened(advantages)
+            advantages = whitened_over_tokens(batch, advantages)
         self.stats.mean("advantage_size", advantages.abs())
         return batch.with_per_token(advantage=advantages, old_values=values, returns=returns)
 
@@ -51,7 +53,7 @@ def _gae(rewards: Tensor, values: Tensor, lengths: Tensor, gamma: float, gae_lam
     """Generalised advantage estimates, for all sequences at once, from their last tokens back to their first."""
     ends = lengths.cumsum(0) - 1
     advantages = rewards + gamma * values.roll(-1).index_fill(0, ends, 0) - values
-    for distance in range(1, int(lengths.max())):
+    for distance in range(1, max(lengths.tolist(), default=0)):
         tokens = ends[lengths > distance] - distance
         advantages[tokens] += gamma * gae_lambda * advantages[tokens + 1]
     return advantages

@@ -14,11 +14,11 @@ class Sft(Algorithm):
     def prepare(self, batch: Batch, models: ModelCalls) -> Batch:
         per_rank = self.settings.loss_normalization == "perRank"
         shares = models.data_parallel_shares(batch) if per_rank else [list(range(len(batch)))]
-        tokens_of_shares = [tokens for share in shares if len(tokens := batch.token_indices(share))]
-        weights = torch.zeros(len(batch.sequence_of_token))
-        for tokens in tokens_of_shares:
-            weights[tokens] = 1 / (len(tokens) * len(tokens_of_shares))
-        return batch.with_per_token(weight=weights)
+        counted = [(share, tokens) for share in shares if (tokens := int(batch.loss_lengths[share].sum()))]
+        weights = torch.zeros(len(batch))
+        for share, tokens in counted:
+            weights[share] = 1 / (tokens * len(counted))
+        return batch.with_per_token(weight=batch.spread(weights))
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         yield Update("actor", batch, self.loss, Wants(logit_range=True))

@@ -7,6 +7,7 @@ from rljob_worker.core.batch import Batch
 
 # exp() of more than this overflows on the way to a gradient.
 _MAX_LOG_RATIO = 20.0
+_SMALLEST_SPREAD = 1e-4
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ def centred(values: Tensor) -> Tensor:
 
 def spread_of(values: Tensor) -> Tensor:
     """The standard deviation, kept off 0 so that it can divide."""
-    return (values.std() if len(values) > 1 else values.new_zeros(())) + 1e-4
+    return (values.std() if len(values) > 1 else values.new_zeros(())) + _SMALLEST_SPREAD
 
 
 def whitened(values: Tensor) -> Tensor:
@@ -41,5 +42,30 @@ def whitened(values: Tensor) -> Tensor:
 
 def token_mean_weights(batch: Batch) -> Tensor:
     """Per token: the weights that make a sum over the batch's parts the mean over all of its tokens."""
-    count = len(batch.sequence_of_token)
-    return torch.full((count,), 1 / max(count, 1))
+    return torch.full(batch.sequence_of_token.shape, 1 / max(int(batch.loss_lengths.sum()), 1))
+
+
+def whitened_over_tokens(batch: Batch, per_token: Tensor) -> Tensor:
+    count = int(batch.loss_lengths.sum())
+    deviations = per_token - (batch.sum_per_sequence(per_token.double()).sum() / count).float()
+    variance = batch.sum_per_sequence(deviations.double().square()).sum() / max(count - 1, 1)
+    return deviations / (variance.sqrt().float() + _SMALLEST_SPREAD)
+
+
+class Episodes:
+    """Which sequences make up one sample. They have one reward, and get one advantage."""
+
+    def __init__(self, batch: Batch) -> None:
+        numbers = batch.per_sequence.get("episode", torch.arange(len(batch)))
+        self._numbers, self.of_sequence = numbers.unique(return_inverse=True)
+        self.by_group = [self.of_sequence[members].unique() for members in batch.group_members()]
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def sum(self, per_sequence: Tensor) -> Tensor:
+        return per_sequence.new_zeros(len(self)).index_add(0, self.of_sequence, per_sequence)
+
+    def shared(self, per_sequence: Tensor) -> Tensor:
+        """Per episode: a value that its sequences have in common."""
+        return per_sequence.new_zeros(len(self)).index_copy(0, self.of_sequence, per_sequence)

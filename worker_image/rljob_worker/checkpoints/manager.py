@@ -6,10 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
-
-import torch.distributed as dist
 
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec import RLJobSpec
@@ -20,7 +17,7 @@ from rljob_worker.checkpoints.tensors import Files, load_tensors, save_tensors
 from rljob_worker.engines.base import Engine
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.store import Store, usable
-from rljob_worker.runtime.ranks import TIMEOUT, Ranks
+from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
 
 log = logging.getLogger(__name__)
@@ -35,9 +32,7 @@ class Checkpoints:
         self._spec, self._output, self._ranks, self._reporter = spec, output, ranks, reporter
         # A position in the data is a count of batches. It means the same rows only while these stay the same.
         self._position_depends_on = {"data.train": data_fingerprint, "batchSize": spec.batch_size}
-        # The writing thread's collectives must not interleave with training's, so they have a group of their own.
-        group = dist.new_group(backend="gloo", timeout=TIMEOUT) if ranks.size > 1 else None
-        self._writers = replace(ranks, control=group)
+        self._writers = ranks.for_another_thread()
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._damaged: set[Checkpoint] = set()

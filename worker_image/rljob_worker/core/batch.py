@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Self
+from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rljob_worker.core.records import Tokens
+from rljob_worker.core.runs import positions_of_runs, take_runs
 from rljob_worker.runtime.devices import upload
+
+_CACHED = ("sequence_of_token", "loss_lengths")
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,12 @@ class Batch:
     @cached_property
     def sequence_of_token(self) -> Tensor:
         """Per token: the index of its sequence."""
-        return torch.repeat_interleave(self.lengths)[self.loss_mask]
+        return torch.repeat_interleave(self._held(self.loss_lengths))
 
     @cached_property
     def loss_lengths(self) -> Tensor:
         """Per sequence: how many of its tokens have a loss."""
-        return torch.bincount(self.sequence_of_token, minlength=len(self))
+        return F.pad(self.loss_mask.cumsum(0), (1, 0))[F.pad(self.lengths.cumsum(0), (1, 0))].diff()
 
     def sum_per_sequence(self, per_token: Tensor) -> Tensor:
         return per_token.new_zeros(len(self)).index_add(0, self.sequence_of_token, per_token)
@@ -63,28 +67,29 @@ class Batch:
         return per_sequence[self.sequence_of_token]
 
     def with_per_token(self, **tensors: Tensor) -> Self:
-        return replace(self, per_token=self.per_token | _checked(tensors, len(self.sequence_of_token)))
+        return self._with(per_token=self.per_token | _checked(tensors, len(self.sequence_of_token)))
 
     def with_per_sequence(self, **tensors: Tensor) -> Self:
-        return replace(self, per_sequence=self.per_sequence | _checked(tensors, len(self)))
+        return self._with(per_sequence=self.per_sequence | _checked(tensors, len(self)))
 
     def token_indices(self, sequences: Sequence[int] | Tensor) -> Tensor:
         """Where these sequences' values are in a per-token tensor."""
-        return _ranges(self.loss_lengths, self._indices(sequences))
+        return positions_of_runs(self._held(self.loss_lengths), self._indices(sequences))
 
     def select(self, sequences: Sequence[int] | Tensor) -> Self:
         """The sequences with these indices, in this order."""
         chosen = self._indices(sequences)
-        positions, with_loss = _ranges(self.lengths, chosen), self.token_indices(chosen)
-        return replace(
+        tokens, loss_mask = take_runs([self.tokens, self.loss_mask], self._held(self.lengths), chosen)
+        per_token = take_runs(list(self.per_token.values()), self._held(self.loss_lengths), chosen)
+        selected = replace(
             self,
-            tokens=self.tokens[positions],
-            loss_mask=self.loss_mask[positions],
-            lengths=self.lengths[chosen],
-            groups=self.groups[chosen],
-            per_token={name: values[with_loss] for name, values in self.per_token.items()},
-            per_sequence={name: values[chosen] for name, values in self.per_sequence.items()},
+            tokens=tokens,
+            loss_mask=loss_mask,
+            per_token=dict(zip(self.per_token, per_token, strict=True)),
+            **self._facts_of(chosen),
         )
+        vars(selected)["loss_lengths"] = self.loss_lengths[chosen]
+        return selected
 
     def group_members(self) -> list[list[int]]:
         """Each group's sequence indices."""
@@ -103,11 +108,22 @@ class Batch:
             per_token={name: upload(values, device) for name, values in self.per_token.items()},
             per_sequence={name: upload(values, device) for name, values in self.per_sequence.items()},
         )
-        # Their sizes depend on the values, so working them out on a GPU would wait for it.
-        vars(moved).update(
-            {name: upload(getattr(self, name), device) for name in ("sequence_of_token", "loss_lengths")}
-        )
+        # A size that depends on values would be waited for, if it were worked out on a GPU.
+        vars(moved).update({name: upload(getattr(self, name), device) for name in _CACHED})
         return moved
+
+    def _held(self, counts: Tensor) -> Tensor:
+        """Per sequence: how many of so many tokens are in this rank's tensors."""
+        return counts
+
+    def _facts_of(self, chosen: Tensor) -> dict[str, Any]:
+        per_sequence = {name: values[chosen] for name, values in self.per_sequence.items()}
+        return {"lengths": self.lengths[chosen], "groups": self.groups[chosen], "per_sequence": per_sequence}
+
+    def _with(self, **changes: Any) -> Self:
+        changed = replace(self, **changes)
+        vars(changed).update({name: vars(self)[name] for name in _CACHED if name in vars(self)})
+        return changed
 
     def _indices(self, sequences: Sequence[int] | Tensor) -> Tensor:
         return upload(torch.as_tensor(sequences, dtype=torch.long), self.lengths.device)
@@ -118,10 +134,3 @@ def _checked(tensors: dict[str, Tensor], length: int) -> dict[str, Tensor]:
         if len(values) != length:
             raise ValueError(f"{name} has {len(values)} values, but the batch needs {length}")
     return tensors
-
-
-def _ranges(lengths: Tensor, chosen: Tensor) -> Tensor:
-    """The positions of the chosen runs, in a tensor made of runs of these lengths."""
-    sizes = lengths[chosen]
-    shifts = (lengths.cumsum(0) - lengths)[chosen] - (sizes.cumsum(0) - sizes)
-    return torch.arange(int(sizes.sum()), device=lengths.device) + shifts.repeat_interleave(sizes)

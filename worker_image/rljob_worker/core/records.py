@@ -2,7 +2,10 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 Conversation = list[dict[str, Any]]
 Text = str | Conversation
@@ -42,16 +45,48 @@ class Example:
     epoch: int = 0
 
 
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """One sequence of an episode, with its prompt. The tokens with a loss are those that the model sampled."""
+
+    ids: NDArray[np.int32]
+    loss_mask: NDArray[np.bool_]
+    logprobs: NDArray[np.float32]  # this and the next are the sampling policy's, one for each token with a loss
+    versions: NDArray[np.int32]  # the number of steps that the weights had been trained for
+
+    @classmethod
+    def completing(cls, prompt: ArrayLike, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike) -> Self:
+        given, sampled = np.asarray(prompt, np.int32), np.asarray(token_ids, np.int32)
+        loss_mask = np.repeat([False, True], [len(given), len(sampled)])
+        ids = np.concatenate([given, sampled])
+        return cls(ids, loss_mask, np.asarray(logprobs, np.float32), np.asarray(versions, np.int32))
+
+
 @dataclass(frozen=True)
 class Sample:
-    """A completion. `logprobs` and `versions` are the sampling policy's, one for each token."""
+    """An episode's result. It has a further trace wherever the model was shown a history that had been rewritten."""
 
-    token_ids: list[int]
-    logprobs: list[float]
-    versions: list[int]  # the number of steps that the weights had been trained for
+    traces: tuple[Trace, ...]
     truncated: bool
     text: str
     rewards: dict[str, float | None] = field(default_factory=dict)  # by name; None means "does not apply"
+
+    @property
+    def length(self) -> int:
+        """In sampled tokens, as the next three are."""
+        return sum(len(trace.logprobs) for trace in self.traces)
+
+    @property
+    def token_ids(self) -> NDArray[np.int32]:
+        return _joined([trace.ids[trace.loss_mask] for trace in self.traces], np.int32)
+
+    @property
+    def logprobs(self) -> NDArray[np.float32]:
+        return _joined([trace.logprobs for trace in self.traces], np.float32)
+
+    @property
+    def versions(self) -> NDArray[np.int32]:
+        return _joined([trace.versions for trace in self.traces], np.int32)
 
 
 @dataclass(frozen=True)
@@ -64,6 +99,10 @@ class Group:
     @property
     def prompt_ids(self) -> list[int]:
         return self.example.sequences[0].ids
+
+
+def _joined(arrays: list[NDArray], dtype: type[np.generic]) -> NDArray:
+    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -19,13 +19,17 @@ class Schedule:
         self.total_steps = (spec.steps or (spec.epochs or 1) * self.batches_per_epoch) if len(dataset) else 0
 
     def batch(self, number: int) -> list[Example]:
-        """Numbers start at 0 and go on through as many epochs as it takes."""
+        epoch, row_ids = self.rows(number)
+        return [self.example(epoch, row_id) for row_id in row_ids]
+
+    def rows(self, number: int) -> tuple[int, list[int]]:
+        """A batch's epoch and rows. Numbers start at 0 and go on through as many epochs as it takes."""
         epoch, index = divmod(number, self.batches_per_epoch)
         places = range(index * self._size, min((index + 1) * self._size, self._rows_per_epoch))
         if self._seed is None:
-            return [self.example(epoch, place) for place in places]
+            return epoch, list(places)
         key = derive_seed(self._seed, "order", epoch)
-        return [self.example(epoch, shuffled(place, len(self._dataset), key)) for place in places]
+        return epoch, [shuffled(place, len(self._dataset), key) for place in places]
 
     def example(self, epoch: int, row_id: int) -> Example:
         return replace(self._dataset[row_id], epoch=epoch)

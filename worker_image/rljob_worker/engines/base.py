@@ -1,4 +1,4 @@
-"""The Engine interface. Every rank calls every method, with the same whole batch, and gets the same result."""
+"""The Engine interface. Every rank calls every method. Per-token outputs are for the tokens that its batch holds."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -31,7 +31,7 @@ class EngineConfig:
 @dataclass(frozen=True)
 class TrainResult:
     loss: float
-    outputs: Outputs  # the whole batch's, from before the update
+    outputs: Outputs  # from before the update
     grad_norm: float  # before clipping
     updated: bool  # false if the gradient was not finite, which leaves weights and optimizer as they were
     operations: int  # the model's arithmetic on all ranks, with nothing counted twice; 0 if its sizes are unknown
@@ -45,11 +45,17 @@ class Engine(Protocol):
     def forward(self, batch: Batch, wants: Wants = ...) -> Outputs:
         """Without gradients. Outputs are float32, on the CPU and in the batch's order."""
 
+    def evaluate(self, batch: Batch, loss: Loss, wants: Wants = ...) -> tuple[Outputs, float]:
+        """`forward`, and the loss."""
+
     def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = ...) -> TrainResult:
         """One optimizer update."""
 
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
         """The indices of the sequences that each data-parallel rank would compute."""
+
+    def place(self, batch: Batch) -> Tensor:
+        """Per sequence: a rank that would compute it, and have its outputs. No collective."""
 
     def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors, one at a time, under their Hugging Face names: tied ones once, adapters merged.

@@ -24,9 +24,14 @@ class Grid:
     def size(self, dimension: Dimension) -> int:
         return getattr(self.layout, dimension)
 
-    def index(self, dimension: Dimension) -> int:
+    def index(self, dimension: Dimension, rank: int | None = None) -> int:
+        """This rank's, or another's."""
         strides = {"tensor": 1, "data": self.layout.tensor, "pipeline": self.layout.tensor * self.layout.data}
-        return self.ranks.rank // strides[dimension] % self.size(dimension)
+        return (self.ranks.rank if rank is None else rank) // strides[dimension] % self.size(dimension)
+
+    def last_rank_of(self, data_index: int) -> int:
+        """Of the ranks that compute on the same sequences, the one that has their outputs."""
+        return ((self.layout.pipeline - 1) * self.layout.data + data_index) * self.layout.tensor
 
     @property
     def is_first_stage(self) -> bool:

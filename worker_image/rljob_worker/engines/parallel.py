@@ -20,7 +20,7 @@ from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.stage import stages_of_modules
 from rljob_worker.engines.update_counter import UpdateCounter
-from rljob_worker.engines.work import LayOut, Work, share_out
+from rljob_worker.engines.work import LayOut, Work, output_ranks, share_out
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import can_pack, compute_dtype
 from rljob_worker.modeling.longrope import switch_of
@@ -80,11 +80,14 @@ class ParallelEngine(ABC):
         return self._blueprint.model_config
 
     def forward(self, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
+        return self.evaluate(batch, None, wants)[0]
+
+    def evaluate(self, batch: Batch, loss: Loss | None, wants: Wants = LOGPROBS_ONLY) -> tuple[Outputs, float]:
         self._bring_back()
-        work = Work(batch, self._config, self._grid, self._lay_out, wants)
+        work = Work(batch, self._config, self._grid, self._lay_out, wants, loss, trains=False)
         with torch.no_grad():
             self._run(work)
-        return work.gather()[0]
+        return work.gather()[:2]
 
     def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY) -> TrainResult:
         if not self._trained:
@@ -102,6 +105,9 @@ class ParallelEngine(ABC):
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
         shares = share_out(batch, self._config, self._grid, self._lay_out)
         return [sorted(index for micro_batch in share for index in micro_batch) for share in shares]
+
+    def place(self, batch: Batch) -> Tensor:
+        return output_ranks(share_out(batch, self._config, self._grid, self._lay_out), self._grid)
 
     def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
         self._bring_back()

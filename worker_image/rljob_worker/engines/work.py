@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -9,11 +12,13 @@ from torch import Tensor
 from rljob_api.dimensions import Dimensions
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.records import Tokens
+from rljob_worker.core.runs import take_runs
+from rljob_worker.core.share import borrow, carry, held_by_each, part_of
 from rljob_worker.engines.base import EngineConfig, Loss
 from rljob_worker.engines.grid import Grid
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs, Wants
 from rljob_worker.modeling.packing import Pack, pack
-from rljob_worker.modeling.splitting import MicroBatch, join, split
+from rljob_worker.modeling.splitting import MicroBatch, split
 from rljob_worker.runtime.devices import upload
 
 LayOut = Callable[[Batch, Head], Pack]
@@ -26,42 +31,59 @@ def share_out(batch: Batch, config: EngineConfig, grid: Grid, lay_out: LayOut) -
         return [[] for _ in range(layout.data)]
     if layout.pipeline > 1:
         # Stages work at the same time only if there are more micro-batches than stages.
-        budget = min(budget, math.ceil(len(batch.tokens) / (layout.data * 2 * layout.pipeline)))
+        budget = min(budget, math.ceil(int(batch.lengths.sum()) / (layout.data * 2 * layout.pipeline)))
     return split(batch, config.head, layout.data, budget, packed=lay_out is pack)
 
 
+def output_ranks(shares: list[list[MicroBatch]], grid: Grid) -> Tensor:
+    """Per sequence: the rank that has its outputs."""
+    ranks = torch.zeros(sum(map(len, chain(*shares))), dtype=torch.long)
+    for data_index, share in enumerate(shares):
+        ranks[list(chain(*share))] = grid.last_rank_of(data_index)
+    return ranks
+
+
 class Work:
-    """Every rank has as many micro-batches as the busiest, since they meet in collectives. Fillers weigh nothing."""
+    """Every rank has as many micro-batches as the busiest, since they meet in collectives. Fillers weigh nothing.
+
+    A micro-batch is packed when its turn comes, so on a GPU while the one before is being computed.
+    """
 
     def __init__(
-        self, batch: Batch, config: EngineConfig, grid: Grid, lay_out: LayOut, wants: Wants, loss: Loss | None = None
+        self,
+        batch: Batch,
+        config: EngineConfig,
+        grid: Grid,
+        lay_out: LayOut,
+        wants: Wants,
+        loss: Loss | None = None,
+        trains: bool = True,
     ) -> None:
-        self.wants = wants
-        self._batch, self._grid, self._loss = batch, grid, loss
-        self._on_progress = config.on_progress
+        """A collective: it fetches the sequences that this rank computes and does not hold."""
+        self.wants, self.trains = wants, trains
+        self._batch, self._config, self._grid, self._lay_out, self._loss = batch, config, grid, lay_out, loss
         shares = share_out(batch, config, grid, lay_out)
         self._share = shares[grid.index("data")]
-        self._micro_batches = [batch.select(members) for members in self._share]
-        fillers = max(grid.layout.pipeline, *map(len, shares)) - len(self._share)
-        filler = Batch.of([[Tokens([0, 0], [False, True])]])
-        self._packs = [lay_out(micro_batch, config.head) for micro_batch in self._micro_batches + [filler] * fillers]
+        self._count = max(grid.layout.pipeline, *map(len, shares))
+        self._output_ranks = output_ranks(shares, grid)
+        computed = [self._output_ranks == grid.last_rank_of(index) for index in range(len(shares))]
+        needed = batch if loss else replace(batch, per_token={})
+        self._at_hand = borrow(needed, [computed[grid.index("data", rank)] for rank in range(grid.ranks.size)])
+        self._packed: dict[int, tuple[Batch, Pack]] = {}
         self._outputs: dict[int, Outputs] = {}
         self._losses: list[Tensor] = []
+        self._counts: list[tuple[int, int, int]] = []  # of tokens, of pairs of them, and of rows of logits
 
     def __len__(self) -> int:
-        return len(self._packs)
+        return self._count
 
-    @property
-    def trains(self) -> bool:
-        return self._loss is not None
-
-    @property
+    @cached_property
     def most_tokens(self) -> int:
-        return max(inputs.tokens.numel() for inputs in self._packs)
+        return max(self._pack(index)[1].tokens.numel() for index in range(len(self)))
 
     def inputs(self, index: int) -> Pack:
-        self._on_progress()
-        return self._packs[index].to(self._grid.ranks.device)
+        self._config.on_progress()
+        return self._pack(index)[1].to(self._grid.ranks.device)
 
     def finish(self, index: int, outputs: Outputs) -> Tensor:
         """Records a micro-batch's outputs on the last stage, and gives the number to differentiate."""
@@ -70,23 +92,47 @@ class Work:
         total = torch.cat([upload(getattr(outputs, name).flatten()[:0], device) for name in OUTPUT_NAMES]).sum()
         if index >= len(self._share):
             return total
+        micro_batch, inputs = self._packed.pop(index)
         self._outputs[index] = outputs.map(Tensor.detach)
+        self._counts.append((inputs.tokens.numel(), inputs.pairs, len(outputs.logprobs)))
         if self._loss is None:
             return total
-        loss = self._loss(self._micro_batches[index].to(device), outputs)
+        loss = self._loss(micro_batch.to(device), outputs)
         self._losses.append(loss.detach())
         return total + loss
 
     def gather(self, sizes: Dimensions | None = None) -> tuple[Outputs, float, int]:
-        """On every rank: the whole batch's outputs, its loss, and the operations of its forward pass."""
-        own = [(self._share[index], outputs.map(Tensor.cpu)) for index, outputs in self._outputs.items()]
-        mine = own, sum(map(float, self._losses)), sum(self._operations(i, sizes) for i in self._outputs if sizes)
-        shares, losses, operations = zip(
-            *self._grid.ranks.all_gather(mine if self._grid.index("tensor") == 0 else ([], 0.0, 0)), strict=True
-        )
-        parts = [part for share in shares for part in share]
-        return join(self._batch, parts) if parts else Outputs(), float(sum(losses)), sum(operations)
+        """The outputs that go with this rank's batch; and the whole's loss and its forward pass's operations."""
+        ranks, batch = self._grid.ranks, self._batch
+        counted = self._grid.index("tensor") == 0
+        own = self._own_outputs() if counted else {}
+        loss = sum(map(float, self._losses)) if counted else 0
+        operations = sum(sizes.operations(*counts) for counts in self._counts) if sizes and counted else 0
+        told = ranks.all_gather(({name: values.shape[1:] for name, values in own.items()}, loss, operations))
+        shapes = {name: shape for found, _, _ in told for name, shape in found.items()}
+        outputs = {}
+        for name in sorted(shapes):
+            runs, wanted = batch.loss_lengths, held_by_each(batch, ranks)
+            if name == "scores":
+                runs, wanted = torch.ones_like(runs), [torch.ones(len(batch), dtype=torch.bool)] * ranks.size
+            values = own.pop(name, torch.empty(0, *shapes[name]))
+            (outputs[name],) = carry([values], runs, self._output_ranks, wanted, ranks)
+        return Outputs(**outputs), float(sum(each[1] for each in told)), sum(each[2] for each in told)
 
-    def _operations(self, index: int, sizes: Dimensions) -> int:
-        inputs = self._packs[index]
-        return sizes.operations(inputs.tokens.numel(), inputs.pairs, len(self._outputs[index].logprobs))
+    def _pack(self, index: int) -> tuple[Batch, Pack]:
+        if index not in self._packed:
+            real = index < len(self._share)
+            part = part_of(self._at_hand, self._share[index]) if real else Batch.of([[Tokens([0, 0], [False, True])]])
+            self._packed[index] = part, self._lay_out(part, self._config.head)
+        return self._packed[index]
+
+    def _own_outputs(self) -> dict[str, Tensor]:
+        """On the host and in the batch's order, without those that are empty."""
+        members = torch.tensor([member for index in self._outputs for member in self._share[index]], dtype=torch.long)
+        own = {}
+        for name in OUTPUT_NAMES:
+            if parts := [part for outputs in self._outputs.values() if len(part := getattr(outputs, name))]:
+                runs = torch.ones_like(members) if name == "scores" else self._batch.loss_lengths[members]
+                (own[name],) = take_runs([torch.cat(parts).to("cpu", torch.float32)], runs, members.argsort())
+        self._outputs.clear()
+        return own

@@ -1,7 +1,27 @@
 """The Generator interface: token ids in; token ids, log-probabilities and versions out."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from functools import partial
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import PlainSerializer, PlainValidator
+
+
+def _binary(typecode: str) -> tuple[Any, ...]:
+    """In a message, an array is its bytes."""
+
+    def read(value: Any) -> array:
+        try:
+            return array(typecode, value)
+        except (TypeError, OverflowError) as error:
+            raise ValueError(error) from None
+
+    return PlainValidator(read), PlainSerializer(lambda values: read(values).tobytes(), bytes)
+
+
+_INTEGERS, _FLOATS = _binary("i"), _binary("f")
 
 
 @dataclass(frozen=True)
@@ -20,19 +40,19 @@ class Sampling:
 class Request:
     """One sample. `generated` is what it had when it was interrupted; it counts toward `max_new_tokens`."""
 
-    prompt: tuple[int, ...]
+    prompt: Annotated[Sequence[int], *_INTEGERS]
     seed: int
     sampling: Sampling
-    generated: tuple[int, ...] = ()
+    generated: Annotated[Sequence[int], *_INTEGERS] = ()
 
 
 @dataclass
 class Completion:
     """The tokens after the request's own. A log-probability is after temperature and before top-p or top-k."""
 
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    token_ids: Annotated[array, *_INTEGERS] = field(default_factory=partial(array, "i"))
+    logprobs: Annotated[array, *_FLOATS] = field(default_factory=partial(array, "f"))
+    versions: Annotated[array, *_INTEGERS] = field(default_factory=partial(array, "i"))
     finish: Literal["stop", "length", "interrupted"] = "interrupted"
 
 

@@ -5,13 +5,12 @@ import itertools
 import multiprocessing
 import os
 import tempfile
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.base import Completion, Request
-from rljob_worker.runtime.channel import Channel
+from rljob_worker.runtime.channel import Channel, Link
 from rljob_worker.runtime.machine import die_with_parent
 
 
@@ -26,7 +25,7 @@ class BuiltinBackend:
         self._listener: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         context = multiprocessing.get_context("fork")
-        ours, theirs = context.Pipe()
+        ours, theirs = Link.pair()
         store = Path(tempfile.mkdtemp(dir=scratch)) / "store"
         self._ranks = [
             context.Process(target=_run_rank, args=(config, rank, store, theirs, os.getpid()), daemon=True)
@@ -94,8 +93,8 @@ class BuiltinBackend:
                 future.set_exception(self._failure)
 
 
-def _run_rank(config: BackendConfig, rank: int, store: Path, connection: Connection, server: int) -> None:
+def _run_rank(config: BackendConfig, rank: int, store: Path, link: Link, server: int) -> None:
     die_with_parent(server)
     from rljob_worker.generation.builtin_rank import run_rank
 
-    run_rank(config, rank, store, connection)
+    run_rank(config, rank, store, link)

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,14 @@ from rljob_worker.generation.backend import BackendConfig, BackendFailed
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.modeling.leaves import send_warnings_to
+from rljob_worker.runtime.channel import Link
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.shards import read_shards
 
 _log = logging.getLogger(__name__)
 
 
-def run_rank(config: BackendConfig, rank: int, store: Path, server: Connection) -> None:
+def run_rank(config: BackendConfig, rank: int, store: Path, server: Link) -> None:
     # A stop request is the server's to act on: it still needs the tokens that it hands back.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.SIG_IGN)
@@ -43,7 +43,7 @@ def run_rank(config: BackendConfig, rank: int, store: Path, server: Connection) 
 class _Rank:
     _decoder: Decoder
 
-    def __init__(self, config: BackendConfig, ranks: Ranks, server: Connection) -> None:
+    def __init__(self, config: BackendConfig, ranks: Ranks, server: Link) -> None:
         self._spec, self._ranks, self._server = config.spec, ranks, server
         self._loaded = False
         self._running: set[int] = set()
@@ -56,9 +56,9 @@ class _Rank:
                 self._answer(self._decoder.step())
 
     def _commands(self) -> list[tuple[Any, ...]]:
-        commands = [] if self._running else [self._server.recv()]
-        while self._server.poll():
-            commands.append(self._server.recv())
+        commands = [] if self._running else [self._server.receive()]
+        while self._server.has_message():
+            commands.append(self._server.receive())
         return commands
 
     def _obey(self, command: str, ticket: int, *arguments: Any) -> dict[int, Any]:

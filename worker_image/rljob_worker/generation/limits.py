@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from rljob_worker.generation.backend import InvalidRequest
 from rljob_worker.generation.base import Request
 
@@ -28,10 +30,10 @@ class ModelLimits:
         return int(min(request.sampling.max_new_tokens, self.context - len(request.prompt))) - len(request.generated)
 
     def check(self, request: Request) -> None:
-        sampling, tokens = request.sampling, request.prompt + request.generated
+        sampling, tokens = request.sampling, np.concatenate([request.prompt, request.generated])
         if not request.prompt:
             raise InvalidRequest("the prompt is empty.")
-        if min(tokens) < 0 or max(tokens) >= self.vocabulary:
+        if tokens.min() < 0 or tokens.max() >= self.vocabulary:
             raise InvalidRequest(f"a token id is outside the model's vocabulary of {self.vocabulary}.")
         if self.room(request) < 1:
             raise InvalidRequest(

@@ -1,5 +1,8 @@
-"""What a trainer and a generation server say to each other, whatever the backend."""
+"""What a trainer and a generation server say to each other, whatever the backend. POSTs are in MessagePack."""
 
+from typing import TypeVar
+
+import msgpack
 from pydantic import Field
 
 from rljob_api.protocol import Message
@@ -15,8 +18,12 @@ GENERATE_ROUTE = "/generate"  # POST a Generate
 MAX_BODY_BYTES = 256 << 20
 MAX_SAMPLES = 4096
 
-# A reply to a POST sends a space this often until its JSON is ready, so that a long call can be told from a lost one.
+# A reply to a POST sends a nil this often until it is ready, so that a long call can be told from a lost one.
+HEARTBEAT = msgpack.packb(None)
 HEARTBEAT_SECONDS = 0.5
+CONTENT_TYPE = "application/vnd.msgpack"
+
+_Kind = TypeVar("_Kind", bound=Message)
 
 
 class ServerState(Message):
@@ -48,3 +55,12 @@ class Reply(Message):
     completions: list[Completion] = Field(default_factory=list)
     error: str | None = None
     invalid: bool = False  # the call itself is at fault: no other server would take it
+
+
+def to_body(message: Message) -> bytes:
+    return bytes(msgpack.packb(message.model_dump()))
+
+
+def from_body(kind: type[_Kind], body: bytes) -> _Kind:
+    """Raises ValueError."""
+    return kind.model_validate(msgpack.unpackb(body.lstrip(HEARTBEAT)))

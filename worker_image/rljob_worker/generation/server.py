@@ -101,17 +101,19 @@ def _with_heartbeats(
         if (request.content_length or 0) > messages.MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(messages.MAX_BODY_BYTES, request.content_length or 0)
         try:
-            call = kind.model_validate_json(await request.read())
+            call = messages.from_body(kind, await request.read())
         except ValidationError as error:
             problem = error.errors()[0]
             raise web.HTTPBadRequest(text=f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}"[:500]) from None
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        except ValueError:
+            raise web.HTTPBadRequest(text="The body is not one value in MessagePack.") from None
+        response = web.StreamResponse(headers={"Content-Type": messages.CONTENT_TYPE})
         reply = asyncio.create_task(answer(call))
         try:
             await response.prepare(request)
             while not (await asyncio.wait([reply], timeout=messages.HEARTBEAT_SECONDS))[0]:
-                await response.write(b" ")
-            await response.write_eof(reply.result().model_dump_json().encode())
+                await response.write(messages.HEARTBEAT)
+            await response.write_eof(messages.to_body(reply.result()))
         except ConnectionError:
             _log.info("The caller of %s went away", request.path)
         finally:

@@ -74,7 +74,7 @@ class Service:
                     source = stored.source(call.version, self._timeout)
                 folder = await asyncio.to_thread(self.staging.begin, call.version, [self.state.serving])
                 with self._doing(f"fetching the weights of step {call.version.step}"):
-                    await pull(call.manifest, source, folder)
+                    await pull(call.inventory, source, folder)
             except Exception as error:  # each kind of storage has errors of its own
                 if getattr(error, "errno", None) == errno.ENOSPC:
                     self._failure = UserError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from rljob_worker.core.batch import Batch
+from rljob_worker.core.outline import common_prefix
 from rljob_worker.modeling.attention import Segments
 from rljob_worker.modeling.outputs import Head
 from rljob_worker.modeling.paths import Run, paths_of, places
@@ -47,20 +48,15 @@ def model_inputs(batch: Batch, head: Head) -> list[tuple[Tensor, Tensor]]:
     return inputs
 
 
-def common_prefix(sequences: list[Tensor]) -> int:
-    shortest = min(map(len, sequences))
-    same = torch.stack([sequence[:shortest] == sequences[0][:shortest] for sequence in sequences]).all(0)
-    return int(same.cumprod(0).sum())
-
-
 def lay_out(sequences: list[Tensor]) -> tuple[Tensor, Tensor, Segments, list[Tensor]]:
     """One row in which a prefix that sequences share stands once: tokens, positions, segments and each one's path.
 
     In alphabetical order, no earlier sequence has more in common with one than its neighbour has.
     """
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tolist())
+    arrays = [sequence.numpy() for sequence in sequences]
+    order = sorted(range(len(sequences)), key=lambda index: arrays[index].astype(">u4").tobytes())
     ordered = [sequences[index] for index in order]
-    shared = [0, *(common_prefix(list(neighbours)) for neighbours in pairwise(ordered))]
+    shared = [0, *(common_prefix([arrays[one], arrays[other]]) for one, other in pairwise(order))]
     runs = tuple(Run(len(tokens) - count, count) for tokens, count in zip(ordered, shared, strict=True))
     tokens = torch.cat([tokens[count:] for tokens, count in zip(ordered, shared, strict=True)])
     positions = torch.cat([run.shared + torch.arange(run.own) for run in runs])

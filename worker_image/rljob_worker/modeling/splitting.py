@@ -1,14 +1,11 @@
-"""Splits a batch among data-parallel ranks and into micro-batches, and joins the outputs again."""
+"""Splits a batch among data-parallel ranks and into micro-batches. It reads no tokens but through the outline."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from rljob_worker.core.batch import Batch
-from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs
-from rljob_worker.modeling.packing import common_prefix, model_inputs
+from rljob_worker.core.share import outline_of
+from rljob_worker.modeling.outputs import Head
 
 MicroBatch = list[int]  # indices of sequences
 
@@ -24,13 +21,15 @@ class _Piece:
 
 def split(batch: Batch, head: Head, ranks: int, max_tokens: int, packed: bool = True) -> list[list[MicroBatch]]:
     """Each rank's micro-batches. Ranks get about equal numbers of tokens; one may get none at all."""
-    sequences = [tokens for tokens, _ in model_inputs(batch, head)]
-    lengths = [len(sequence) for sequence in sequences]
+    outline = outline_of(batch)
+    # What comes after the last position that the head reads is not computed.
+    lengths = (batch.lengths if head == "score" else outline.last_loss.clamp(min=1)).tolist()
+    prefixes = outline.group_prefix.tolist()
     # A group is cut, and its prompt computed again, only to fit the budget or to give every rank work.
     limit = min(max_tokens, math.ceil(sum(lengths) / ranks)) if packed else 0
     pieces: list[_Piece] = []
     for members in batch.group_members():
-        shared = common_prefix([sequences[member] for member in members]) if packed else 0
+        shared = min(min(prefixes[member], lengths[member]) for member in members) if packed else 0
         pieces += _cut(members, lengths, shared, math.inf if batch.whole_groups else limit)
 
     shares: list[list[_Piece]] = [[] for _ in range(ranks)]
@@ -39,23 +38,8 @@ def split(batch: Batch, head: Head, ranks: int, max_tokens: int, packed: bool = 
         rank = loads.index(min(loads))
         shares[rank].append(piece)
         loads[rank] += piece.tokens
-    common = common_prefix(sequences) if packed and sequences else 0  # such as a system prompt
+    common = min([outline.batch_prefix, *lengths]) if packed else 0
     return [_fill(share, max_tokens, packed, common) for share in shares]
-
-
-def join(batch: Batch, parts: Iterable[tuple[MicroBatch, Outputs]]) -> Outputs:
-    """The outputs of all of a batch's micro-batches, in the batch's order."""
-    micro_batches, outputs = zip(*parts, strict=True)
-    order = torch.tensor([index for micro_batch in micro_batches for index in micro_batch])
-    by_sequence, by_token = order.argsort(), batch.token_indices(order).argsort()
-    joined = {name: torch.cat([getattr(part, name) for part in outputs]) for name in OUTPUT_NAMES}
-    return Outputs(
-        **{
-            name: values[by_sequence if name == "scores" else by_token]
-            for name, values in joined.items()
-            if len(values)
-        }
-    )
 
 
 def _cut(members: list[int], lengths: list[int], shared: int, limit: float) -> list[_Piece]:
@@ -75,13 +59,18 @@ def _fill(pieces: list[_Piece], max_tokens: int, packed: bool, common: int) -> l
         return (len(into.members) + len(piece.members)) * max(into.longest, piece.longest) <= max_tokens
 
     bins: list[_Piece] = []
+    with_room: list[_Piece] = []  # else thousands of long sequences would each try every bin
+    smallest = _Piece([0], min((piece.tokens for piece in pieces), default=0), 0)
     for piece in pieces:
-        into = next((candidate for candidate in bins if fits(candidate, piece)), None)
-        if into is None:
+        place = next((place for place, candidate in enumerate(with_room) if fits(candidate, piece)), len(with_room))
+        if place == len(with_room):
             bins.append(piece)
+            with_room.append(piece)
         else:
-            _add(into, piece)
-            into.tokens -= common
+            _add(with_room[place], piece)
+            with_room[place].tokens -= common
+        if not fits(with_room[place], smallest):
+            del with_room[place]
     return [sorted(filled.members) for filled in bins]
 
 

@@ -1,8 +1,8 @@
 """The plan's replicas as engines. Algorithms name a call, and this finds its replica and has it ready."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -16,6 +16,7 @@ from rljob_api.memory import keeps_whole, micro_batch_tokens, token_budget
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.batch import Batch
+from rljob_worker.core.dealing import Arrays, deal
 from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
 from rljob_worker.engines.create import create_engine
 from rljob_worker.modeling.leaves import send_warnings_to
@@ -37,8 +38,8 @@ class LoadedModel:
 
 
 class Models:
-    def __init__(self, loaded: dict[str, LoadedModel], reporter: Reporter) -> None:
-        self._loaded, self._reporter = loaded, reporter
+    def __init__(self, loaded: dict[str, LoadedModel], ranks: Ranks, reporter: Reporter) -> None:
+        self._loaded, self._ranks, self._reporter = loaded, ranks, reporter
         self._by_call = {call: model for model in loaded.values() for call in model.replica.calls}
         self._current_copies: set[str] = set()
         self.trained = {name: model.engine for name, model in loaded.items() if model.replica.trained}
@@ -70,7 +71,7 @@ class Models:
             if replica.offloaded:
                 engine.offload()
             loaded[replica.name] = LoadedModel(replica, engine, folder)
-        return cls(loaded, reporter)
+        return cls(loaded, ranks, reporter)
 
     def has(self, call: Call) -> bool:
         return call in self._by_call
@@ -79,14 +80,20 @@ class Models:
         return self._model(call).engine
 
     def forward(self, call: Call, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
-        return self._forward(self._model(call), batch, wants)
+        with self._ready(self._model(call)) as engine:
+            return engine.forward(batch, wants)
+
+    def evaluate(self, call: Call, batch: Batch, loss: Loss, wants: Wants) -> tuple[Outputs, float]:
+        with self._ready(self._model(call)) as engine:
+            return engine.evaluate(batch, loss, wants)
 
     def folder_of(self, reward: str) -> Path:
         return self.rewards[reward].folder
 
-    def score(self, reward: str, batch: Batch) -> Tensor:
-        """A reward model's outputs, as [sequences, labels]."""
-        return self._forward(self.rewards[reward], batch, LOGPROBS_ONLY).scores
+    def score(self, reward: str, groups: Sequence[Sequence[Arrays]]) -> Tensor:
+        """A reward model's outputs for the first rank's sequences, as [sequences, labels]."""
+        with self._ready(self.rewards[reward]) as engine:
+            return engine.forward(deal(groups, engine.place, self._ranks)).scores
 
     def train(
         self, call: Call, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY
@@ -104,17 +111,17 @@ class Models:
             raise UserError(f"spec.algorithm.calls: the algorithm makes the call {call}. Add it to this list.")
         return self._by_call[call]
 
-    def _forward(self, model: LoadedModel, batch: Batch, wants: Wants) -> Outputs:
+    @contextmanager
+    def _ready(self, model: LoadedModel) -> Iterator[Engine]:
         replica, engine = model.replica, model.engine
         self._reporter.progress(f"running the {replica.role} model")
         if replica.refreshed_from and replica.name not in self._current_copies:
             engine.load_weights(self.trained[replica.refreshed_from].weights())
             self._current_copies.add(replica.name)
         with engine.adapters_off() if replica.adapters_off else nullcontext():
-            outputs = engine.forward(batch, wants)
+            yield engine
         if replica.offloaded:
             engine.offload()
-        return outputs
 
 
 def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:

@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from rljob_api.errors import UserError, suggest
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.core.batch import Batch
-from rljob_worker.core.records import Group, Row, Tokens
+from rljob_worker.core.dealing import Arrays
+from rljob_worker.core.records import Group, Row
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder
 from rljob_worker.data.problems import BadRow
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
@@ -21,18 +22,18 @@ from rljob_worker.modeling.loading import context_length, load_config, load_toke
 class RewardModels(Protocol):
     def folder_of(self, reward: str) -> Path: ...
 
-    def score(self, reward: str, batch: Batch) -> Tensor: ...
+    def score(self, reward: str, groups: Sequence[Sequence[Arrays]]) -> Tensor: ...
 
 
 def score_with_models(groups: Sequence[Group], specs: Sequence[RewardSpec], models: RewardModels) -> list[Group]:
-    """The groups with their `model` rewards added. A collective."""
+    """The groups with their `model` rewards added. A collective, to which only the first rank brings groups."""
     scored = list(groups)
     for index, spec in enumerate(specs):
-        if spec.type == "model" and scored:
+        if spec.type == "model":
             field = f"spec.rewards[{index}]"
             reader = _reader(models.folder_of(spec.key), spec.label, spec.trust_remote_code, field)
-            batch = Batch.of([[reader.tokens(g.example.row, s.text) for s in g.samples] for g in scored])
-            rewards = iter(reader.rewards(models.score(spec.key, batch)))
+            sequences = [[reader.tokens(g.example.row, s.text) for s in g.samples] for g in scored]
+            rewards = iter(reader.rewards(models.score(spec.key, sequences)))
             scored = [
                 replace(g, samples=tuple(replace(s, rewards=s.rewards | {spec.key: next(rewards)}) for s in g.samples))
                 for g in scored
@@ -53,7 +54,7 @@ class _Reader:
         self._unscored = None if FORMAT_KEY in tokenizer.init_kwargs else getattr(config, "pad_token_id", None)
         self._label = self._find_label(label, {name: int(index) for index, name in config.id2label.items()})
 
-    def tokens(self, row: Row, completion: str) -> Tokens:
+    def tokens(self, row: Row, completion: str) -> Arrays:
         try:
             tokens = self._encoder.completed(row, completion)
         except BadRow as problem:
@@ -63,7 +64,7 @@ class _Reader:
         end = len(tokens.ids)
         while end > 1 and tokens.ids[end - 1] == self._unscored:
             end -= 1
-        return Tokens(tokens.ids[:end], tokens.loss_mask[:end])
+        return {"tokens": np.array(tokens.ids[:end], np.int32), "loss_mask": np.array(tokens.loss_mask[:end], np.bool_)}
 
     def rewards(self, scores: Tensor) -> list[float]:
         rewards = (scores[:, 0] if self._label is None else scores.float().softmax(-1)[:, self._label]).tolist()

@@ -8,59 +8,51 @@ again that was started but not trained.
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import Future
 
-from rljob_worker.core.records import Example, Group, Sample
+from rljob_worker.core.records import Example, Group
 from rljob_worker.data.schedule import Schedule
 
 
-@dataclass
-class _Place:
-    example: Example
-    ticket: int
-
-
 class Admission:
-    """`start` begins a row's episode. Its samples will appear in `finished` under the ticket that it returns."""
+    """`start` begins a row's episode."""
 
-    def __init__(
-        self,
-        schedule: Schedule,
-        max_staleness: int,
-        start: Callable[[Example], int],
-        finished: dict[int, tuple[Sample, ...]],
-    ) -> None:
+    def __init__(self, schedule: Schedule, max_staleness: int, start: Callable[[Example], Future[Group]]) -> None:
         self.batches_taken = 0
         self.dropped_rows = 0
-        self._schedule, self._max_staleness = schedule, max_staleness
-        self._start, self._finished = start, finished
+        self._schedule, self._max_staleness, self._start = schedule, max_staleness, start
         self._version = 0
-        self._ahead: deque[list[_Place]] = deque()
+        self._ahead: deque[list[Future[Group]]] = deque()
 
     def advance(self, version: int) -> None:
         self._version = version
         self._admit(min(self._max_staleness + 1, self._schedule.total_steps - version))
 
-    def next_batch(self) -> list[Group] | None:
-        """None until all of its rows have fresh samples."""
+    def upcoming(self) -> list[Future[Group]]:
+        """The next batch, if it has been started."""
+        return list(self._ahead[0]) if self._ahead else []
+
+    def awaited(self) -> list[Future[Group]]:
+        """The rows of the next batch that have no fresh samples yet."""
         self._admit(1)  # a step that resamples takes more than was foreseen
-        places = self._ahead[0]
-        if any(place.ticket not in self._finished for place in places):
-            return None
+        batch = self._ahead[0]
+        if running := [group for group in batch if not group.done()]:
+            return running
         # Rows age past the bound only where a step took no batch at all.
-        if too_old := [place for place in places if self._age(place) > self._max_staleness]:
-            for place in too_old:
-                del self._finished[place.ticket]
-                place.ticket = self._start(place.example)
-            self.dropped_rows += len(too_old)
-            return None
+        too_old = [place for place, group in enumerate(batch) if self._age(group.result()) > self._max_staleness]
+        for place in too_old:
+            batch[place] = self._start(batch[place].result().example)
+        self.dropped_rows += len(too_old)
+        return [batch[place] for place in too_old]
+
+    def take(self) -> list[Group]:
+        """None is `awaited`."""
         self.batches_taken += 1
-        return [Group(place.example, self._finished.pop(place.ticket)) for place in self._ahead.popleft()]
+        return [group.result() for group in self._ahead.popleft()]
 
     def _admit(self, batches: int) -> None:
         while len(self._ahead) < batches:
-            examples = self._schedule.batch(self.batches_taken + len(self._ahead))
-            self._ahead.append([_Place(example, self._start(example)) for example in examples])
+            self._ahead.append(list(map(self._start, self._schedule.batch(self.batches_taken + len(self._ahead)))))
 
-    def _age(self, place: _Place) -> int:
-        return self._version - min(min(sample.versions) for sample in self._finished[place.ticket])
+    def _age(self, group: Group) -> int:
+        return self._version - min(int(sample.versions.min()) for sample in group.samples)

@@ -1,6 +1,7 @@
-"""The Rollouts interface. Every rank calls every method and gets the same result."""
+"""The Rollouts interface. Every rank calls every method, and only the first gets groups, metrics and state."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +11,8 @@ from torch import Tensor
 from rljob_api.plan import Generation
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.core.records import Example, Group
+from rljob_worker.core.records import Group
+from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.generation.base import Sampling
 from rljob_worker.runtime.ranks import Ranks
@@ -39,8 +41,14 @@ class Rollouts(Protocol):
     def take(self, step: int) -> list[Group]:
         """The next batch of training rows with their samples. A step may take further batches, to resample."""
 
-    def sample(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
-        """Samples of other rows, such as held-out ones, from the published weights, in the examples' order."""
+    def upcoming(self) -> list[Future[Group]]:
+        """What `take` is likely to give next, as far as it is being sampled already. Any thread may wait for it."""
+
+    def start(self, dataset: Dataset, rows: range, samples_per_prompt: int, sampling: Sampling) -> list[Future[Group]]:
+        """Samples other rows, such as held-out ones, from the weights that were published last and from no others."""
+
+    def finish(self, started: Sequence[Future[Group]]) -> list[Group]:
+        """Waits for them."""
 
     def metrics(self) -> dict[str, float]:
         """What it has to add to metrics.jsonl since the last call."""

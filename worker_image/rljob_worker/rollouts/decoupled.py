@@ -1,22 +1,24 @@
-"""Rollouts on generation servers. Rank 0 deals with them; the other ranks wait with it and get its results."""
+"""Rollouts on generation servers. The first rank deals with them, and the others wait with it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent import futures
+from concurrent.futures import Future
 from typing import Any
 
 from rljob_worker.core.records import Example, Group
+from rljob_worker.data.dataset import Dataset
 from rljob_worker.generation.base import Sampling
-from rljob_worker.modeling.loading import compute_dtype, load_tokenizer
+from rljob_worker.modeling.loading import load_tokenizer
 from rljob_worker.rollouts.admission import Admission
 from rljob_worker.rollouts.base import RolloutsConfig
-from rljob_worker.rollouts.episode_child import Setup, Status
-from rljob_worker.rollouts.episode_process import EpisodeProcess
-from rljob_worker.rollouts.fleet.members import Release
+from rljob_worker.rollouts.processes.crew import Crew
+from rljob_worker.rollouts.publisher import Publisher
 from rljob_worker.runtime.reporting import Preempted
-from rljob_worker.weights.publishing import spool, take_part
-from rljob_worker.weights.staging import Staging, Version
-from rljob_worker.weights.transfer import StoredVersions
+from rljob_worker.weights.publishing import take_part
 
 _BEAT_SECONDS = 0.25
+_SILENCE_SECONDS = 1.0
 
 
 class DecoupledRollouts:
@@ -31,26 +33,28 @@ class DecoupledRollouts:
             take_part(self._config.weights())
 
     def take(self, step: int) -> list[Group]:
-        return self._wait(lambda first: first.admission.next_batch())
+        self._wait(lambda first: first.admission.awaited())
+        return self._first.admission.take() if self._first else []
 
-    def sample(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
-        start = self._first.episodes.start if self._first else None
-        tickets = [start(example, samples_per_prompt, sampling) for example in examples] if start else []
+    def upcoming(self) -> list[Future[Group]]:
+        return self._first.admission.upcoming() if self._first else []
 
-        def collect(first: _FirstRank) -> list[Group] | None:
-            finished = first.episodes.finished
-            if any(ticket not in finished for ticket in tickets):
-                return None
-            return [Group(example, finished.pop(ticket)) for example, ticket in zip(examples, tickets, strict=True)]
+    def start(self, dataset: Dataset, rows: range, samples_per_prompt: int, sampling: Sampling) -> list[Future[Group]]:
+        if not self._first:
+            return []
+        started = [self._first.start(dataset[row], samples_per_prompt, sampling) for row in rows]
+        self._first.publisher.hold_for(started)
+        return started
 
-        return self._wait(collect)
+    def finish(self, started: Sequence[Future[Group]]) -> list[Group]:
+        self._wait(lambda _: [group for group in started if not group.done()])
+        return [group.result() for group in started]
 
     def metrics(self) -> dict[str, float]:
-        return self._config.ranks.broadcast(self._first.metrics() if self._first else {})
+        return self._first.metrics() if self._first else {}
 
     def state(self) -> dict[str, Any]:
-        taken = self._first.admission.batches_taken if self._first else 0
-        return {"batches_taken": self._config.ranks.broadcast(taken)}
+        return {"batches_taken": self._first.admission.batches_taken if self._first else 0}
 
     def load_state(self, state: dict[str, Any]) -> None:
         if self._first:
@@ -58,21 +62,22 @@ class DecoupledRollouts:
 
     def close(self) -> None:
         if self._first:
-            self._first.close()
+            self._first.crew.close()
+            self._first.publisher.close()
 
-    def _wait(self, collect: Callable[["_FirstRank"], list[Group] | None]) -> list[Group]:
-        """The ranks meet at every beat, so that they notice a stop request together."""
+    def _wait(self, awaited: Callable[["_FirstRank"], list[Future[Group]]]) -> None:
+        """Until there is nothing to wait for. The ranks meet at every beat, to notice a stop request together."""
         ranks, reporter, first = self._config.ranks, self._config.reporter, self._first
-        heard, groups = False, None
         while True:
-            if first and (groups := collect(first)) is None:
-                heard = first.episodes.listen(_BEAT_SECONDS)
-                groups = collect(first)
-                reporter.waiting_for_servers(groups is None and not first.episodes.status.servers)
-            beats = ranks.all_gather((groups is not None, heard, reporter.stop_requested))
-            done, alive, stop = map(any, zip(*beats, strict=True))
+            done = alive = False
+            if first:
+                futures.wait(awaited(first), _BEAT_SECONDS)
+                first.check()
+                done, alive = not awaited(first), first.crew.all_heard_within(_SILENCE_SECONDS)
+                reporter.waiting_for_servers(not done and not first.crew.numbers()["servers"])
+            done, alive, stop = map(any, zip(*ranks.all_gather((done, alive, reporter.stop_requested)), strict=True))
             if done:
-                return ranks.broadcast(groups or [])
+                return
             if stop:
                 raise Preempted
             # Every request has a deadline of its own, so only a silent rollout process counts as a stall.
@@ -82,50 +87,38 @@ class DecoupledRollouts:
 
 class _FirstRank:
     def __init__(self, config: RolloutsConfig) -> None:
-        self._config = config
-        spec, assignment = config.spec, config.assignment
-        self._staging = Staging(assignment.scratch)
-        self._stored = StoredVersions(assignment.output) if spec.generation.weight_sync == "storage" else None
-        self._published: Version | None = None
-        self._counted = Status()
+        self._config, spec = config, config.spec
+        self._counted: Counter[str] = Counter()
         tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
-        # The inner tokenizer decodes alike, and spares the child from importing transformers and torch.
-        tokenizer = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        setup = Setup(assignment, spec, config.folder, tokenizer, config.schedule.total_steps)
-        self.episodes = EpisodeProcess(setup, config.reporter)
+        # The inner tokenizer decodes alike, and spares the children from importing transformers and torch.
+        self.crew = Crew(config, getattr(tokenizer, "backend_tokenizer", tokenizer))
+        self.publisher = Publisher(config, self.crew.publish)
         self.admission = Admission(
             config.schedule,
             spec.algorithm.max_staleness,
-            lambda example: self.episodes.start(example, spec.algorithm.samples_per_prompt, config.sampling),
-            self.episodes.finished,
+            lambda example: self.start(example, spec.algorithm.samples_per_prompt, config.sampling),
         )
 
+    def start(self, example: Example, samples_per_prompt: int, sampling: Sampling) -> Future[Group]:
+        return self.crew.start(example, samples_per_prompt, sampling, self.publisher.newest)
+
     def publish(self, step: int) -> None:
-        config, version = self._config, Version(self._config.assignment.attempt, step)
-        dtype = compute_dtype(config.spec.models.actor.dtype, config.ranks.device)
-        # The last version stays for the transfers that are under way.
-        folder = self._staging.begin(version, keep=[self._published])
-        manifest = spool(config.weights(), config.folder, folder, dtype)
-        if self._stored:
-            self._stored.delete_before(self._published or version)
-            self._stored.put(version, folder)
-        self._published = version
-        self.episodes.publish(Release(version, manifest))
+        self.publisher.writing.result()
+        self.publisher.publish(step, self._config.weights())
+        if not self._config.spec.algorithm.max_staleness:
+            self.publisher.writing.result()  # the next step needs it, and this is where its time is told
         self.admission.advance(step)
 
+    def check(self) -> None:
+        self.crew.check()
+        if self.publisher.writing.done():
+            self.publisher.writing.result()
+
     def metrics(self) -> dict[str, float]:
-        self.episodes.listen(0)
-        before, now = self._counted, self.episodes.status
+        before, now = self._counted, self.crew.numbers()
         dropped, self.admission.dropped_rows, self._counted = self.admission.dropped_rows, 0, now
         return {
-            "fleet/servers": now.servers,
-            "fleet/resent_requests": now.resent_requests - before.resent_requests,
-            "fleet/trainer_weight_bytes": now.weight_bytes_sent - before.weight_bytes_sent,
+            "fleet/servers": now["servers"],
+            **{f"fleet/{name}": now[name] - before[name] for name in ("resent_requests", "trainer_weight_bytes")},
             "fleet/dropped_rows": dropped,
         }
-
-    def close(self) -> None:
-        self.episodes.close()
-        self._staging.keep_only([])
-        if self._stored:
-            self._stored.delete_before(Version(self._config.assignment.attempt + 1, 0))

@@ -1,33 +1,45 @@
-"""An episode: one data row becomes one scored group."""
+"""An episode: one data row becomes the scored samples of one group."""
 
+from array import array
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
-from rljob_worker.core.records import Example, Group, Sample, derive_seed
-from rljob_worker.generation.base import Generator, Request, Sampling
+from rljob_worker.core.records import Example, Row, Sample, Trace, derive_seed
+from rljob_worker.generation.base import Completion, Request, Sampling
 from rljob_worker.rewards.rules import RuleRewards
+
+Generate = Callable[[list[Request]], Awaitable[list[Completion]]]
+
+
+@dataclass(frozen=True)
+class Task:
+    row: Row
+    epoch: int
+    prompt: array
+    samples: int
+    sampling: Sampling
+
+    @classmethod
+    def of(cls, example: Example, samples: int, sampling: Sampling) -> Self:
+        return cls(example.row, example.epoch, array("i", example.sequences[0].ids), samples, sampling)
 
 
 @dataclass(frozen=True)
 class Episodes:
-    generator: Generator
     rewards: RuleRewards
     tokenizer: Any
     seed: int
 
-    async def run(self, example: Example, samples_per_prompt: int, sampling: Sampling) -> Group:
-        prompt = tuple(example.sequences[0].ids)
-        seeds = (derive_seed(self.seed, example.epoch, example.row.id, index) for index in range(samples_per_prompt))
-        completions = await self.generator.generate([Request(prompt, seed, sampling) for seed in seeds])
+    async def run(self, task: Task, generate: Generate) -> tuple[Sample, ...]:
+        seeds = (derive_seed(self.seed, task.epoch, task.row.id, index) for index in range(task.samples))
         samples = [
             Sample(
-                token_ids=completion.token_ids,
-                logprobs=completion.logprobs,
-                versions=completion.versions,
-                truncated=completion.finish == "length",
-                text=self.tokenizer.decode(completion.token_ids, skip_special_tokens=True),
+                traces=(Trace.completing(task.prompt, each.token_ids, each.logprobs, each.versions),),
+                truncated=each.finish == "length",
+                text=self.tokenizer.decode(each.token_ids.tolist(), skip_special_tokens=True),
             )
-            for completion in completions
+            for each in await generate([Request(task.prompt, seed, task.sampling) for seed in seeds])
         ]
-        scores = await self.rewards.score(example.row, samples)
-        return Group(example, tuple(replace(s, rewards=score) for s, score in zip(samples, scores, strict=True)))
+        scores = await self.rewards.score(task.row, samples)
+        return tuple(replace(sample, rewards=score) for sample, score in zip(samples, scores, strict=True))

@@ -1,16 +1,19 @@
 """Rollouts on the trainer's own devices: each generator takes its share of the rows, between updates."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from rljob_worker.core.records import Example, Group
+from rljob_worker.core.records import Example, Group, Sample
+from rljob_worker.data.dataset import Dataset
 from rljob_worker.generation.base import Sampling
 from rljob_worker.modeling.loading import load_tokenizer
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.base import RolloutsConfig
-from rljob_worker.rollouts.episode import Episodes
+from rljob_worker.rollouts.episode import Episodes, Task
 from rljob_worker.rollouts.local import LocalBuiltin, LocalGenerator, LocalServer
 from rljob_worker.runtime.pinned_code import pin, pinned
 
@@ -35,20 +38,25 @@ class SharedRollouts:
         self._unloaded_step = step
 
     def take(self, step: int) -> list[Group]:
-        examples = self._config.schedule.batch(self._batches_taken)
+        config = self._config
+        epoch, rows = config.schedule.rows(self._batches_taken)
         self._batches_taken += 1
-        return self.sample(examples, self._config.spec.algorithm.samples_per_prompt, self._config.sampling)
+        example = partial(config.schedule.example, epoch)
+        return self._sample(rows, example, config.spec.algorithm.samples_per_prompt, config.sampling)
 
-    def sample(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
-        if self._unloaded_step is not None:
-            self._local.take_weights(self._unloaded_step)
-            self._unloaded_step = None
-        generators = self._config.generation.layout.data
-        own = self._play(examples[self._share :: generators], samples_per_prompt, sampling)
-        groups = self._events.get_loop().run_until_complete(own)
-        self._pass_on_warnings()
-        shares = self._config.ranks.all_gather(groups if self._leads else [])[:: self._config.generation.devices_each]
-        return [shares[index % generators][index // generators] for index in range(len(examples))]
+    def upcoming(self) -> list[Future[Group]]:
+        return []
+
+    def start(self, dataset: Dataset, rows: range, samples_per_prompt: int, sampling: Sampling) -> list[Future[Group]]:
+        """The devices are the trainer's, so it is done at once."""
+        groups = self._sample(rows, dataset.__getitem__, samples_per_prompt, sampling)
+        finished: list[Future[Group]] = [Future() for _ in groups]
+        for future, group in zip(finished, groups, strict=True):
+            future.set_result(group)
+        return finished
+
+    def finish(self, started: Sequence[Future[Group]]) -> list[Group]:
+        return [group.result() for group in started]
 
     def metrics(self) -> dict[str, float]:
         return {}
@@ -64,15 +72,27 @@ class SharedRollouts:
         self._events.get_loop().run_until_complete(self._local.close())
         self._events.close()
 
-    def _pass_on_warnings(self) -> None:
-        """Only the first pod's warnings reach the job's status."""
-        for warning in chain.from_iterable(self._config.ranks.all_gather(self._warnings)):
-            self._config.reporter.warn(warning)
+    def _sample(
+        self, rows: Sequence[int], example: Callable[[int], Example], samples_per_prompt: int, sampling: Sampling
+    ) -> list[Group]:
+        if self._unloaded_step is not None:
+            self._local.take_weights(self._unloaded_step)
+            self._unloaded_step = None
+        generators = self._config.generation.layout.data
+        tasks = [Task.of(example(row), samples_per_prompt, sampling) for row in rows[self._share :: generators]]
+        own = self._events.get_loop().run_until_complete(self._play(tasks))
+        told = self._config.ranks.gather((own if self._leads else [], self._warnings[:]))
         self._warnings.clear()
+        # Only the first pod's warnings reach the job's status.
+        for warning in chain.from_iterable(warnings for _, warnings in told):
+            self._config.reporter.warn(warning)
+        shares = [share for share, _ in told[:: self._config.generation.devices_each]]
+        places = enumerate(rows if self._config.ranks.is_first else ())
+        return [Group(example(row), shares[place % generators][place // generators]) for place, row in places]
 
-    async def _play(self, examples: Sequence[Example], samples_per_prompt: int, sampling: Sampling) -> list[Group]:
+    async def _play(self, tasks: list[Task]) -> list[tuple[Sample, ...]]:
         async with self._local.awake():
             if self._local.generator is None:
                 return []
-            episodes = Episodes(self._local.generator, self._rewards, self._tokenizer, self._config.spec.seed)
-            return await asyncio.gather(*(episodes.run(example, samples_per_prompt, sampling) for example in examples))
+            episodes = Episodes(self._rewards, self._tokenizer, self._config.spec.seed)
+            return await asyncio.gather(*(episodes.run(task, self._local.generator.generate) for task in tasks))

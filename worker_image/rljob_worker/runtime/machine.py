@@ -10,6 +10,8 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
+
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _TUNABLES, _NO_SMALL_BLOCK_CACHES = "GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
@@ -43,6 +45,16 @@ def usable_cpus(cgroups: Path = _CGROUPS) -> int:
         case [quota, period] if quota.isdecimal():
             return max(1, min(cpus, math.floor(int(quota) / int(period))))
     return cpus
+
+
+def free_memory(cgroups: Path = _CGROUPS) -> int:
+    """In bytes, within the container's limit."""
+    free = psutil.virtual_memory().available
+    old_style = (cgroups / "memory" / name for name in ("memory.limit_in_bytes", "memory.usage_in_bytes"))
+    match _words(cgroups / "memory.max", cgroups / "memory.current") or _words(*old_style):
+        case [limit, used] if limit.isdecimal():
+            return max(0, min(free, int(limit) - int(used)))
+    return free
 
 
 def has_intel_cpu() -> bool:

@@ -3,15 +3,18 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 
-from rljob_worker.core.records import Example, Group
+from rljob_worker.core.records import Group
 from rljob_worker.data.loading import Dataset
 from rljob_worker.generation.base import Sampling
 from rljob_worker.rollouts.base import Rollouts
 from rljob_worker.training.context import Context
-from rljob_worker.training.feeds import SampleLines, batch_of_examples
+from rljob_worker.training.dealer import Dealer
+from rljob_worker.training.feeds import SampleLines
 from rljob_worker.training.hooks import Hook
 from rljob_worker.training.scoring import Scoring
 from rljob_worker.training.trainer import Trainer
@@ -36,36 +39,44 @@ class Evaluation(ABC):
         every = self.context.spec.evaluation.every_steps
         return bool(self.sources) and (step in (0, self.context.total_steps) or bool(every and step % every == 0))
 
-    def run(self, step: int) -> SampleLines:
-        """Returns every sample."""
+    def start(self) -> None:  # noqa: B027
+        """Of the weights that were published last."""
+
+    def ready(self) -> bool:
+        """A collective. Until it is, the job may train on."""
+        return True
+
+    def finish(self, step: int) -> SampleLines:
+        """Returns every sample, on the first rank."""
         lines: SampleLines = []
         with self.context.stats.timed("evaluation"), self.context.stats.scope("eval"):
-            for source, examples in self._chunks():
+            for source, rows in self._chunks():
                 self.context.stop_if_asked()
                 self.context.reporter.progress(f"evaluating {source}")
-                lines += self._evaluate(step, source, examples)
+                lines += self._evaluate(step, source, rows)
         return lines
 
-    def _chunks(self) -> Iterator[tuple[str, list[Example]]]:
+    def _chunks(self) -> Iterator[tuple[str, range]]:
         spec = self.context.spec
         size = max(spec.batch_size, _MIN_CHUNK_ROWS)
         for source, dataset in self.sources.items():
             rows = min(len(dataset), _REHEARSAL_ROWS) if spec.rehearsal else len(dataset)
             for start in range(0, rows, size):
-                yield source, [dataset[index] for index in range(start, min(start + size, rows))]
+                yield source, range(start, min(start + size, rows))
 
     @abstractmethod
-    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines: ...
+    def _evaluate(self, step: int, source: str, rows: range) -> SampleLines: ...
 
 
 @dataclass(frozen=True)
 class LossEvaluation(Evaluation):
     trainer: Trainer
+    dealer: Dealer
 
-    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines:
+    def _evaluate(self, step: int, source: str, rows: range) -> SampleLines:
         stats = self.context.stats
         with stats.scope(source):
-            losses = self.trainer.held_out_losses(step, batch_of_examples(examples))
+            losses = self.trainer.held_out_losses(step, self.dealer.rows(self.sources[source], rows))
         for loss, size in losses:
             stats.mean("loss", loss, weight=size)
             stats.mean(f"{source}/loss", loss, weight=size)
@@ -78,22 +89,36 @@ class RewardEvaluation(Evaluation):
     sampling: Sampling
     scoring: Scoring
     post_process: Hook
+    _started: deque[list[Future[Group]]] = field(default_factory=deque)  # for each chunk
 
-    def run(self, step: int) -> SampleLines:
-        lines = super().run(step)
+    def start(self) -> None:
+        if self.context.spec.algorithm.max_staleness:
+            self._started.extend(self._start(source, rows) for source, rows in self._chunks())
+
+    def ready(self) -> bool:
+        return not self.context.ranks.any(any(not group.done() for chunk in self._started for group in chunk))
+
+    def finish(self, step: int) -> SampleLines:
+        lines = super().finish(step)
         with self.context.stats.scope("eval"):
             self.context.stats.set(self.post_process.metrics(step, copy.deepcopy(lines)))
         return lines
 
-    def _evaluate(self, step: int, source: str, examples: list[Example]) -> SampleLines:
-        spec, sampling = self.context.spec, self.sampling
-        if spec.evaluation.temperature is not None:
-            sampling = replace(sampling, temperature=spec.evaluation.temperature)
-        samples = spec.evaluation.samples_per_prompt or spec.algorithm.evaluation_samples
-        groups = self.scoring.add_model_rewards(self.rollouts.sample(examples, samples, sampling))
-        self._record(groups, samples)
+    @property
+    def _samples(self) -> int:
+        return self.context.spec.evaluation.samples_per_prompt or self.context.spec.algorithm.evaluation_samples
+
+    def _start(self, source: str, rows: range) -> list[Future[Group]]:
+        temperature = self.context.spec.evaluation.temperature
+        sampling = self.sampling if temperature is None else replace(self.sampling, temperature=temperature)
+        return self.rollouts.start(self.sources[source], rows, self._samples, sampling)
+
+    def _evaluate(self, step: int, source: str, rows: range) -> SampleLines:
+        started = self._started.popleft() if self._started else self._start(source, rows)
+        groups = self.scoring.add_model_rewards(self.rollouts.finish(started))
+        self._record(groups, self._samples)
         with self.context.stats.scope(source):
-            self._record(groups, samples)
+            self._record(groups, self._samples)
         return [
             {**line, "answer": group.example.row.answer} for group in groups for line in self.scoring.lines(step, group)
         ]

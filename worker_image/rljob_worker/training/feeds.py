@@ -1,16 +1,19 @@
 """Where a step's batch comes from: the data itself, or scored samples of the actor."""
 
-from collections.abc import Sequence
+from concurrent.futures import Future
 from itertools import chain, islice
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 
 from rljob_worker.core.batch import Batch
-from rljob_worker.core.records import Example, Group, Tokens
+from rljob_worker.core.records import Group
+from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.rollouts.base import Rollouts
 from rljob_worker.training.context import Context
+from rljob_worker.training.dealer import Dealer, Dealt
 from rljob_worker.training.replay import Replay
 from rljob_worker.training.scoring import Scoring
 
@@ -19,7 +22,7 @@ SampleLines = list[dict[str, Any]]
 
 class Feed(Protocol):
     def take(self, step: int) -> tuple[Batch, SampleLines]:
-        """The step's batch, and its lines of samples.jsonl."""
+        """The step's batch, and on the first rank its lines of samples.jsonl."""
 
     def publish(self, step: int) -> None:
         """The actor has been trained for `step` steps."""
@@ -29,46 +32,27 @@ class Feed(Protocol):
     def load_state(self, state: dict[str, Any]) -> None: ...
 
 
-def batch_of_examples(examples: Sequence[Example]) -> Batch:
-    """Each example is a group. Preference pairs stay whole, with the chosen sequence first."""
-    return Batch.of([example.sequences for example in examples], whole_groups=len(examples[0].sequences) > 1)
-
-
-def batch_of_samples(groups: Sequence[Group], rewards: list[float], step: int) -> Batch:
-    samples = [sample for group in groups for sample in group.samples]
-    sequences = [[_joined(group.prompt_ids, sample.token_ids) for sample in group.samples] for group in groups]
-    versions = torch.tensor([version for sample in samples for version in sample.versions], dtype=torch.long)
-    batch = Batch.of(sequences).with_per_token(
-        sampled_logprobs=torch.tensor([logprob for sample in samples for logprob in sample.logprobs]),
-        staleness=step - 1 - versions,
-    )
-    return batch.with_per_sequence(
-        reward=torch.tensor(rewards, dtype=torch.float64),
-        truncated=torch.tensor([sample.truncated for sample in samples], dtype=torch.bool),
-    )
-
-
-def _joined(prompt: list[int], completion: list[int]) -> Tokens:
-    return Tokens(prompt + completion, [False] * len(prompt) + [True] * len(completion))
-
-
 def _rehearsed(batch: Batch) -> Batch:
     """A random model earns no reward and never stops, so a rehearsal would skip the updates that it is meant to try."""
-    rewards = batch.per_sequence["reward"] + torch.arange(len(batch)) % 2
+    rewards = batch.per_sequence["reward"] + batch.per_sequence["episode"] % 2
     return batch.with_per_sequence(reward=rewards, truncated=torch.zeros(len(batch), dtype=torch.bool))
 
 
 class DataFeed:
     """The step alone decides the rows, so it has no state."""
 
-    def __init__(self, context: Context, schedule: Schedule) -> None:
-        self._stats, self._schedule = context.stats, schedule
+    def __init__(self, context: Context, dataset: Dataset, schedule: Schedule, dealer: Dealer) -> None:
+        self._context, self._dataset, self._schedule, self._dealer = context, dataset, schedule, dealer
+        self._next: Future[Batch] | None = None
 
     def take(self, step: int) -> tuple[Batch, SampleLines]:
-        with self._stats.timed("data"):
-            examples = self._schedule.batch(step - 1)
-            self._stats.set({"epoch": examples[0].epoch, "rows": len(examples)})
-            return batch_of_examples(examples), []
+        with self._context.stats.timed("data"):
+            epoch, row_ids = self._schedule.rows(step - 1)
+            self._context.stats.set({"epoch": epoch, "rows": len(row_ids)})
+            batch = self._next.result() if self._next else self._dealer.rows(self._dataset, row_ids)
+        if step < self._context.total_steps:
+            self._next = self._dealer.ahead(lambda dealer: dealer.rows(self._dataset, self._schedule.rows(step)[1]))
+        return batch, []
 
     def publish(self, step: int) -> None:
         pass
@@ -81,8 +65,17 @@ class DataFeed:
 
 
 class SampleFeed:
-    def __init__(self, context: Context, rollouts: Rollouts, scoring: Scoring, replay: Replay | None) -> None:
-        self._context, self._rollouts, self._scoring, self._replay = context, rollouts, scoring, replay
+    """Only the first rank has groups. It chooses among them, and deals their tokens out."""
+
+    def __init__(
+        self, context: Context, rollouts: Rollouts, scoring: Scoring, replay: Replay | None, dealer: Dealer
+    ) -> None:
+        self._context, self._rollouts, self._scoring, self._dealer = context, rollouts, scoring, dealer
+        self._replay = replay if context.ranks.is_first else None
+        algorithm = context.spec.algorithm
+        # With replay or resampling, a step trains on other groups than the next batch's.
+        self._deals_ahead = algorithm.max_staleness > 0 and not (replay is not None or algorithm.resample_rounds)
+        self._next: Future[Dealt] | None = None
         # A stop in the middle of a step's sampling must not lose the rows that it has drawn.
         self._before_step: dict[str, Any] | None = None
 
@@ -94,7 +87,8 @@ class SampleFeed:
         if spec.algorithm.resample_rounds and not spec.rehearsal:
             sampled, groups = self._resample(step, sampled)
         self._before_step = None
-        self._record(step, sampled)
+        if self._context.ranks.is_first:
+            self._record(step, sampled)
         if self._replay is not None:
             self._context.stats.set({"replay/kept_groups": len(self._replay)})
             groups = self._replay.choose(step, groups)
@@ -102,7 +96,13 @@ class SampleFeed:
         groups = self._scoring.scored(groups)
         rewards = [reward for group in groups for reward in self._scoring.rewards(group)]
         lines = chain.from_iterable(self._scoring.lines(step, group) for group in sampled)
-        batch = batch_of_samples(groups, rewards, step)
+        with self._context.stats.timed("data"):
+            batch = self._dealer.samples(groups, rewards, step, self._next.result() if self._next else None)
+        if self._deals_ahead and step < self._context.total_steps:
+            upcoming = self._rollouts.upcoming()
+            self._next = self._dealer.ahead(
+                lambda dealer: dealer.tokens([each.result() for each in upcoming], step + 1)
+            )
         return _rehearsed(batch) if spec.rehearsal else batch, list(islice(lines, spec.logging.samples_per_step))
 
     def publish(self, step: int) -> None:
@@ -128,7 +128,7 @@ class SampleFeed:
         """All the groups that were drawn, and up to one batch of those whose rewards differ."""
         wanted, varied = len(sampled), list(filter(self._varies, sampled))
         for _ in range(self._context.spec.algorithm.resample_rounds):
-            if len(varied) < wanted:
+            if self._context.ranks.broadcast(len(varied) < wanted):
                 further = self._draw(step)
                 sampled, varied = sampled + further, varied + list(filter(self._varies, further))
         self._context.stats.set({"resampled_rows": len(sampled) - wanted})
@@ -139,16 +139,18 @@ class SampleFeed:
 
     def _record(self, step: int, groups: list[Group]) -> None:
         stats, samples = self._context.stats, [sample for group in groups for sample in group.samples]
-        staleness = step - 1 - torch.tensor([version for sample in samples for version in sample.versions])
+        traces = [trace for sample in samples for trace in sample.traces]
+        tokens = sum(sample.length for sample in samples)
         self._scoring.record(groups)
         if not self._scoring.scored(groups):
             self._context.reporter.warn(
                 "A step had nothing to learn from: every reward gave None for every completion. "
                 "Check the rewards with `rljob score`."
             )
-        stats.maximum("staleness", staleness)
-        stats.mean("staleness_mean", staleness)
-        stats.mean("completion_logprob", [logprob for sample in samples for logprob in sample.logprobs])
+        stats.maximum("staleness", [step - 1 - int(trace.versions.min()) for trace in traces])
+        versions = sum(int(trace.versions.sum(dtype=np.int64)) for trace in traces)
+        stats.mean("staleness_mean", ((step - 1) * tokens - versions) / tokens)
+        stats.mean("completion_logprob", sum(float(trace.logprobs.sum(dtype=np.float64)) for trace in traces) / tokens)
         stats.mean("equal_rewards_share", [not self._varies(group) for group in groups])
         stats.maximum("epoch", [group.example.epoch for group in groups])
         stats.set({"rows": len(groups), **self._rollouts.metrics()})

@@ -9,7 +9,7 @@ from rljob_worker.training.context import Context
 
 
 class Hook:
-    """It runs on the first rank alone, so that its side effects happen once, and every rank gets its result."""
+    """It runs on the first rank alone, so that its side effects happen once."""
 
     def __init__(self, context: Context, path: str | None, field: str) -> None:
         self._context, self._path, self._field = context, path, field
@@ -21,20 +21,17 @@ class Hook:
         return self._function is not None
 
     def call(self, step: int, *arguments: Any) -> Any:
-        if self._function is None:
+        if self._function is None or not self._context.ranks.is_first:
             return None
-        result = None
-        if self._context.ranks.is_first:
-            self._context.seed_generators(step, self._field)
-            try:
-                result = self._function(*arguments)
-            except (Exception, SystemExit) as error:
-                raise self.error(f"raised {describe_error(error)} in step {step}. Mend the function") from error
-        return self._context.ranks.broadcast(result)
+        self._context.seed_generators(step, self._field)
+        try:
+            return self._function(*arguments)
+        except (Exception, SystemExit) as error:
+            raise self.error(f"raised {describe_error(error)} in step {step}. Mend the function") from error
 
     def metrics(self, step: int, *arguments: Any) -> dict[str, float]:
-        """Calls a function that returns further metrics, or None."""
-        result = self.call(step, *arguments)
+        """A collective. Calls a function that returns further metrics, or None."""
+        result = self._context.ranks.broadcast(self.call(step, *arguments)) if self else None
         if result is None:
             return {}
         try:

@@ -33,7 +33,7 @@ class Scoring:
 
     def record(self, groups: Sequence[Group]) -> None:
         stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
-        lengths: list[float] = [len(sample.token_ids) for sample in samples]
+        lengths: list[float] = [sample.length for sample in samples]
         stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
         stats.mean("unscored_share", [self._total(sample) is None for sample in samples])
         for name in sorted({name for sample in samples for name in sample.rewards}):
@@ -57,7 +57,7 @@ class Scoring:
                 "row": row.id,
                 "epoch": group.example.epoch,
                 "group_size": len(group.samples),
-                "versions": [min(sample.versions), max(sample.versions)],
+                "versions": [int(sample.versions.min()), int(sample.versions.max())],
             }
             for sample in group.samples
         ]

@@ -6,7 +6,7 @@ from typing import Any
 from rljob_api.plan import make_plan
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.algorithms.create import create_algorithm
+from rljob_worker.algorithms.create import create_algorithm, needs_only_share
 from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.core.stats import Stats
 from rljob_worker.data.dataset import Dataset
@@ -25,7 +25,9 @@ from rljob_worker.rollouts.create import create_rollouts, sampling_of
 from rljob_worker.runtime.outages import waiting_out_outages
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
+from rljob_worker.training.backlog import Backlog
 from rljob_worker.training.context import Context
+from rljob_worker.training.dealer import Dealer
 from rljob_worker.training.evaluation import Evaluation, LossEvaluation, RewardEvaluation
 from rljob_worker.training.feeds import DataFeed, Feed, SampleFeed
 from rljob_worker.training.hooks import Hooks
@@ -55,15 +57,17 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         schedule = Schedule(data.train, spec)
         code = code_identity(code_files(spec))
         check_rewards(spec.rewards, data.first_row)
-        context = Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps)
+        context = Context(spec, ranks, reporter, Stats(ranks, reporter.warn), schedule.total_steps)
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
 
         models = Models.load(spec, plan, sources, ranks, reporter)
         lineage = Lineage(survey(spec, plan, sources, data, code, ranks, reporter), plan, output, reporter)
         trainer = Trainer(context, algorithm, models)
-        feed: Feed = DataFeed(context, schedule)
-        evaluation: Evaluation = LossEvaluation(context, data.eval, trainer)
+        divided = needs_only_share(algorithm) and models.has("actor_train")
+        dealer = Dealer(ranks, models.engine("actor_train").place if divided else None)
+        feed: Feed = DataFeed(context, data.train, schedule, dealer)
+        evaluation: Evaluation = LossEvaluation(context, data.eval, trainer, dealer)
         if plan.generation:
             sampling = sampling_of(spec, folder, tokenizer)
             config = RolloutsConfig(
@@ -72,7 +76,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             rollouts = stack.enter_context(closing(create_rollouts(config)))
             scoring = Scoring(context, models)
             replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None
-            feed = SampleFeed(context, rollouts, scoring, replay)
+            feed = SampleFeed(context, rollouts, scoring, replay, dealer)
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
 
         write_model = None
@@ -85,7 +89,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
-        parts = context, feed, trainer, evaluation, journal, hooks.before_step, models.trained
+        parts = context, feed, trainer, Backlog(context, evaluation, journal), hooks.before_step, models.trained
         Loop(*parts, checkpoints, lineage, output, export).run()
         output.finish()
 

@@ -55,7 +55,7 @@ class Trainer:
         stats = self._context.stats
         # These stand when no update is made.
         stats.set({"loss": 0.0, "grad_norm": 0.0, "learning_rate": self._rate("actor", step)})
-        stats.set({"tokens": len(batch.tokens), "updates": 0, "non_finite_updates": 0})
+        stats.set({"tokens": int(batch.lengths.sum()), "updates": 0, "non_finite_updates": 0})
         updated: dict[str, bool] = {}
         with blamed_on_its_author(type(self._algorithm)):
             for update in self._updates(step, batch):
@@ -72,10 +72,12 @@ class Trainer:
         with blamed_on_its_author(type(self._algorithm)):
             for update in self._updates(step, batch):
                 if update.model == "actor":
-                    part, outputs = update.batch, self._timed.forward(update.call, update.batch, update.wants)
+                    part = update.batch
+                    with self._context.stats.timed(update.call):
+                        outputs, loss = self._models.evaluate(update.call, part, update.loss, update.wants)
                     self._algorithm.measure(update, outputs)
-                    size = len(part.group_members()) if part.whole_groups else len(part.sequence_of_token)
-                    losses.append((float(update.loss(part, outputs)), size))
+                    size = len(part.group_members()) if part.whole_groups else int(part.loss_lengths.sum())
+                    losses.append((loss, size))
             self._algorithm.load_state(state)  # evaluating must not change what is trained
         return losses
 

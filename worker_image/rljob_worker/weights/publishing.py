@@ -16,9 +16,13 @@ _MODEL_FILES = (CONFIG, GENERATION_CONFIG, CODE_FILES, *TOKENIZER_FILES)
 
 
 def spool(weights: Iterator[tuple[str, Tensor]], model: Path, folder: Path, dtype: torch.dtype) -> Inventory:
+    copy_description(model, folder)
+    return write_shards(weights, folder, dtype)
+
+
+def copy_description(model: Path, folder: Path) -> None:
     for path in {path for pattern in _MODEL_FILES for path in model.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
-    return write_shards(weights, folder, dtype)
 
 
 def take_part(weights: Iterator[tuple[str, Tensor]]) -> None:

@@ -18,6 +18,7 @@ MAX_LOAD = 512
 class _Booking:
     age_rank: int
     samples: int = field(compare=False)
+    oldest: Version = field(compare=False)
     granted: asyncio.Future[tuple[RemoteServer, Version]] = field(compare=False)
     server: RemoteServer | None = field(default=None, compare=False)
 
@@ -37,9 +38,14 @@ class Dispatcher:
             await self._members.next_change()
 
     @asynccontextmanager
-    async def server_for(self, age_rank: int, samples: int) -> AsyncIterator[tuple[RemoteServer, Version]]:
-        """An interrupted group keeps its rank: the trainer needs it before those that the update let in."""
-        booking = _Booking(age_rank, samples, asyncio.get_running_loop().create_future())
+    async def server_for(
+        self, age_rank: int, samples: int, oldest: Version
+    ) -> AsyncIterator[tuple[RemoteServer, Version]]:
+        """An interrupted group keeps its rank: the trainer needs it before those that the update let in.
+
+        A group waits until its `oldest` version is published, and those after it wait with it.
+        """
+        booking = _Booking(age_rank, samples, oldest, asyncio.get_running_loop().create_future())
         heapq.heappush(self._unplaced, booking)
         self._members.changed()
         try:
@@ -55,7 +61,7 @@ class Dispatcher:
                 heapq.heappush(self._unplaced, booking)
         self._placed = [entry for entry in self._placed if entry[1] in self._members]
         servers, release = self._members.started(), self._members.release
-        while self._unplaced and servers and release:
+        while self._unplaced and servers and release and self._unplaced[0].oldest <= release.version:
             server = min(servers, key=lambda each: each.load)
             if server.load >= MAX_LOAD:
                 return

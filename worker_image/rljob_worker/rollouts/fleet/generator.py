@@ -1,39 +1,31 @@
-"""A Generator over the whole fleet. Its callers never learn that a server came, went or changed its weights."""
+"""Generates on the whole fleet. Its callers never learn that a server came, went or changed its weights."""
 
-import asyncio
-import itertools
+from array import array
 from dataclasses import replace
+
+import aiohttp
 
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.messages import GENERATE_ROUTE, Generate
-from rljob_worker.rollouts.fleet.dispatch import Dispatcher
-from rljob_worker.rollouts.fleet.members import Members
-from rljob_worker.rollouts.fleet.remote import ServerAbsent, ServerFailed
+from rljob_worker.rollouts.fleet.bookings import Bookings, Turn
+from rljob_worker.rollouts.fleet.remote import RemoteServer, ServerAbsent, ServerFailed
 
 # A request that fails this often in a row is likely what brings the servers down.
 MAX_FAILURES = 10
 
 
 class FleetGenerator:
-    def __init__(self, members: Members) -> None:
+    def __init__(self, bookings: Bookings, session: aiohttp.ClientSession) -> None:
         self.resent = 0
-        self._members = members
-        self._dispatcher = Dispatcher(members)
-        self._age_ranks = itertools.count()
+        self._bookings, self._session = bookings, session
 
-    async def run(self) -> None:
-        """For as long as it is in use."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._members.run())
-            tasks.create_task(self._dispatcher.run())
-
-    async def generate(self, requests: list[Request]) -> list[Completion]:
+    async def generate(self, turn: Turn, requests: list[Request]) -> list[Completion]:
         completions = [Completion() for _ in requests]
-        age_rank, failures = next(self._age_ranks), 0
+        failures = 0
         while unfinished := [n for n, completion in enumerate(completions) if completion.finish == "interrupted"]:
             rest = [_resumed(requests[n], completions[n]) for n in unfinished]
             try:
-                parts = await self._send(age_rank, rest)
+                parts = await self._send(turn, rest)
             except ServerFailed as error:
                 failures += not isinstance(error, ServerAbsent)
                 self.resent += 1
@@ -49,17 +41,18 @@ class FleetGenerator:
                 completion.finish = part.finish
         return completions
 
-    async def _send(self, age_rank: int, requests: list[Request]) -> list[Completion]:
-        async with self._dispatcher.server_for(age_rank, len(requests)) as (server, version):
+    async def _send(self, turn: Turn, requests: list[Request]) -> list[Completion]:
+        async with self._bookings.server_for(turn, len(requests)) as booked:
+            server = RemoteServer(booked.address, self._session)
             try:
-                reply = await server.call(GENERATE_ROUTE, Generate(oldest=version, requests=requests))
+                reply = await server.call(GENERATE_ROUTE, Generate(oldest=booked.version, requests=requests))
             except ServerFailed as error:
-                self._members.drop(server, error)
+                booked.fault = str(error)
                 raise
             if reply.state.leaving:
-                self._members.drop(server, "it handed back its work")
+                booked.fault = "it handed back its work"
             return reply.completions
 
 
 def _resumed(request: Request, so_far: Completion) -> Request:
-    return replace(request, generated=(*request.generated, *so_far.token_ids))
+    return replace(request, generated=array("i", request.generated) + so_far.token_ids)

@@ -2,15 +2,15 @@
 
 import asyncio
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
-from pydantic import ValidationError
 
 from rljob_api.errors import UserError
 from rljob_api.protocol import Message
-from rljob_worker.generation.messages import STATE_ROUTE, Reply, ServerState
+from rljob_worker.generation.messages import STATE_ROUTE, Reply, ServerState, from_body, to_body
 
 _Answer = TypeVar("_Answer", bound=Message)
 
@@ -56,17 +56,17 @@ class RemoteServer:
         self._session = session
 
     async def probe(self) -> ServerState:
-        return await self._request("GET", STATE_ROUTE, None, ServerState)
+        return await self._request("GET", STATE_ROUTE, None, ServerState.model_validate_json)
 
     async def call(self, route: str, message: Message) -> Reply:
-        reply = await self._request("POST", route, message.model_dump_json().encode(), Reply)
+        reply = await self._request("POST", route, to_body(message), partial(from_body, Reply))
         if reply.invalid:
             raise UserError(f"a generation server cannot run a request: {reply.error}", "InvalidRequest")
         if reply.error:
             raise ServerFailed(f"generation server {self.address}: {reply.error}")
         return reply
 
-    async def _request(self, method: str, route: str, body: bytes | None, kind: type[_Answer]) -> _Answer:
+    async def _request(self, method: str, route: str, body: bytes | None, read: Callable[[bytes], _Answer]) -> _Answer:
         try:
             async with self._session.request(method, f"http://{self.address}{route}", data=body) as response:
                 answer = await response.read()
@@ -75,7 +75,7 @@ class RemoteServer:
             raise silent(f"generation server {self.address} does not answer: {error!r}") from error
         try:
             if response.ok:
-                return kind.model_validate_json(answer)
-        except ValidationError:
+                return read(answer)
+        except ValueError:
             pass
         raise ServerFailed(f"generation server {self.address} answered {response.status}: {answer[:200]!r}")
