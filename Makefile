@@ -32,11 +32,13 @@ gpu-kit: | $(BIN)/pip ## Gather the wheels that `make gpu` needs on a machine wi
 gpu: $(if $(wildcard .gpu-kit),,.venv/installed-dev) ## Test and measure the GPU path, and write a report
 	$(if $(wildcard .gpu-kit),$(PYTHON),$(BIN)/python) -m gpu_kit $(ARGS)
 
-lint: .venv/installed-dev ## Check style, types and the direction of imports
+lint: .venv/installed-dev ## Check style, types, the direction of imports and that each is declared
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry crds operator worker_image cli
+	$(BIN)/deptry tests benchmarks gpu_kit --exclude '^$$' --ignore DEP002,DEP004
 
 generate: .venv/installed-worker ## Write the CRD, the field reference and the table of architectures
 	$(BIN)/python -m rljob_api.crd
