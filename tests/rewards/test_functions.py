@@ -285,3 +285,8 @@ def test_the_total_is_the_weighted_sum_of_what_applies():
 def test_each_type_has_its_own_fields(reward, message):
     with pytest.raises(ManifestError, match=re.escape(f"spec.rewards[0].{message}")):
         spec_for("a.jsonl", rewards=[reward])
+
+
+def test_a_reward_process_starts_without_numpy():
+    spec = function("import sys\ndef f(completions): return [int('numpy' in sys.modules)]")
+    assert values(score(spec, ["a"])) == [[0]]

@@ -10,22 +10,12 @@ from rljob_api.spec.algorithm import RowKind
 from rljob_api.spec.data import TEMPLATE_PART, TEXT_COLUMNS, DataSpec
 from rljob_worker.core.records import Row, Text
 from rljob_worker.data import conversations
+from rljob_worker.data.column_names import COLUMN_NAMES, KNOWN_COLUMNS
 from rljob_worker.data.conversations import as_text_or_conversation, as_turns
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.values import ArrowRecord, as_text, by_lower_case, look_up, structured
 
-# The names that each of our columns goes by, in order of preference.
-_NAMES = {
-    **{column: (column,) for column in TEXT_COLUMNS},
-    "prompt": ("prompt", "question", "problem", "instruction", "query", "input"),
-    "completion": ("completion", "response", "output"),
-    "chosen": ("chosen", "preferred_output"),
-    "rejected": ("rejected", "non_preferred_output"),
-    "messages": ("messages", "conversations", "conversation"),
-    "system": ("system", "system_prompt"),
-    "answer": ("answer", "final_answer", "ground_truth", "solution"),
-}
-KNOWN_COLUMNS = frozenset(name for names in _NAMES.values() for name in names)
+_ANSWERS = COLUMN_NAMES["answer"]
 
 
 class _Cells:
@@ -46,7 +36,7 @@ class _Cells:
             raise BadRow(f"has no column `{column}`, which {by} names. {suggest(column, self.record)}") from None
 
     def name_of(self, ours: str) -> str | None:
-        return ours if ours in self.mapped else next((name for name in _NAMES[ours] if name in self.free), None)
+        return ours if ours in self.mapped else next((name for name in COLUMN_NAMES[ours] if name in self.free), None)
 
     def get(self, ours: str) -> Text | None:
         name = self.name_of(ours)
@@ -58,7 +48,7 @@ class _Cells:
 
     def answer(self) -> Any:
         verl = structured(self.answers.get("reward_model"))
-        found = [verl.get("ground_truth") if isinstance(verl, dict) else None, *map(self.answers.get, _NAMES["answer"])]
+        found = [verl.get("ground_truth") if isinstance(verl, dict) else None, *map(self.answers.get, _ANSWERS)]
         value = self.mapped.get("answer", next((value for value in found if value not in (None, "")), None))
         if value is None or isinstance(value, list | dict):
             return value
@@ -246,7 +236,7 @@ def as_understood(row: Row) -> dict[str, Any]:
     shown = {name: value for name, value in parts.items() if value is not None}
     columns = {name: value for name, value in sorted(by_lower_case(row.columns).items()) if value not in (None, "")}
     text = "\n".join(conversations.as_plain_text(part) for part in (row.prompt, row.completion) if part)
-    used = {*TEXT_COLUMNS, *_NAMES["messages"], next((name for name in _NAMES["answer"] if name in columns), "answer")}
-    used |= {name for name in columns.keys() & KNOWN_COLUMNS - set(_NAMES["answer"]) if str(columns[name]) in text}
+    used = {*TEXT_COLUMNS, *COLUMN_NAMES["messages"], next((name for name in _ANSWERS if name in columns), "answer")}
+    used |= {name for name in columns.keys() & KNOWN_COLUMNS - set(_ANSWERS) if str(columns[name]) in text}
     others = {name: value for name, value in columns.items() if name not in used}
     return shown | ({"columns": others} if others else {})

@@ -1,4 +1,8 @@
-"""Finds the files, or the hub dataset, that a source names, and streams their records."""
+"""Finds the files, or the hub dataset, that a source names, and streams their records.
+
+The `datasets` library splits a folder otherwise: it trains on `Test.jsonl`, finds no training rows in `problems.jsonl`
+beside `test.jsonl`, and reads `part-10` before `part-2`.
+"""
 
 import errno
 import glob
@@ -15,9 +19,9 @@ from urllib.parse import urlsplit
 
 from rljob_api.errors import suggest
 from rljob_api.spec.data import SUFFIXES, DataSource, DataSpec
+from rljob_worker.data.column_names import KNOWN_COLUMNS
 from rljob_worker.data.files import Records, read_file
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.shapes import KNOWN_COLUMNS
 from rljob_worker.runtime.outages import may_pass, wait_out
 
 Role = Literal["train", "eval"]

@@ -5,16 +5,17 @@ The rest is JSON within it, since a row may hold a number of more than 64 bits.
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgpack
 
-from rljob_worker.core.records import Sample
+if TYPE_CHECKING:
+    from rljob_worker.core.records import Sample
 
 _PIPE_BYTES = 1 << 16
 
 
-def pack_request(fields: dict[str, Any], samples: Sequence[Sample], with_ids: bool) -> memoryview:
+def pack_request(fields: dict[str, Any], samples: Sequence["Sample"], with_ids: bool) -> memoryview:
     import numpy as np  # here, so that a reward process starts without it
 
     described = [
