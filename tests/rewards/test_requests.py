@@ -8,15 +8,17 @@ import numpy as np
 import pytest
 
 from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.core.records import Sample, Trace
 from rljob_worker.rewards.rules import RuleRewards
-from tests.rewards.helpers import ROW, function, sample
+from tests.rewards.helpers import ROW, function
 
 IDS = [0, 70_000, 2**31 - 1]
+TRACE = Trace.completing([1], IDS, [0, 0, 0], [3, 3, 3])
 
 
-def grade(spec, row=ROW, **fields):
+def grade(spec, row=ROW, text="4", trace=TRACE):
     with closing(RuleRewards([spec])) as rewards:
-        (grades,) = asyncio.run(rewards.grades(row, [replace(sample("4"), **fields)]))
+        (grades,) = asyncio.run(rewards.grades(row, [Sample((trace,), False, text)]))
     return grades[spec.key].error or grades[spec.key].score
 
 
@@ -27,7 +29,7 @@ def test_ids_and_the_step_arrive_as_plain_integers(ids):
         def f(completion_ids, trainer_state):
             return [json.dumps([completion_ids, trainer_state.global_step]) == "[[{IDS}], 5]"]
         """
-    assert grade(function(source), token_ids=ids, versions=np.array([4, 5, 5], np.int32)) == 1
+    assert grade(function(source), trace=Trace.completing([1], ids, [0, 0, 0], [4, 5, 5])) == 1
 
 
 @pytest.mark.parametrize(
@@ -40,14 +42,15 @@ def test_ids_and_the_step_arrive_as_plain_integers(ids):
     ],
 )
 def test_every_way_to_ask_for_ids_gets_them(parameters, ids):
-    assert grade(function(f"def f({parameters}): return [{ids} == [{IDS}]]", signature="trl"), token_ids=IDS) == 1
+    assert grade(function(f"def f({parameters}): return [{ids} == [{IDS}]]", signature="trl")) == 1
 
 
 @pytest.mark.parametrize(
     "source", ["def f(prompts, completions): return [1]", "def f(solution_str, **_): return 1", ""]
 )
 def test_ids_are_not_touched_for_a_reward_that_cannot_read_them(source):
-    assert grade(function(source) if source else RewardSpec(type="math"), token_ids=object()) == 1
+    spec = function(source) if source else RewardSpec(type="math")
+    assert grade(spec, trace=replace(TRACE, ids=object())) == 1
 
 
 @pytest.mark.parametrize("kind", ["", "async "])
