@@ -62,3 +62,12 @@ def test_code_is_decoded_as_python_decodes_it(first_line, encoding):
     spec = function("")
     Path("mine.py").write_bytes(f"{first_line}\r\ndef f(completions): return [ord('€')]\r\n".encode(encoding))
     assert values(score(spec, ["a"])) == [[ord("€")]]
+
+
+def test_the_workers_own_modules_are_not_taken_for_the_users():
+    spec = function("""
+        import rljob_worker.rewards.total
+        from rljob_worker.runtime.pinned_code import pinned
+        def f(completions): return [len(pinned())]
+        """)
+    assert values(score(spec, ["a"])) == [[1]]

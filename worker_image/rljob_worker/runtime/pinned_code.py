@@ -16,6 +16,7 @@ from types import CodeType, ModuleType
 
 Sources = dict[str, str]  # by absolute path
 
+_OWN_PACKAGES = ("rljob", "rljob_api", "rljob_worker")
 _sources: Sources = {}
 
 
@@ -91,7 +92,7 @@ def _read(path: str) -> str:
 
 
 def _is_users(spec: ModuleSpec) -> bool:
-    if type(spec.loader) is not SourceFileLoader or spec.name.partition(".")[0] in ("rljob", "rljob_api", __package__):
+    if type(spec.loader) is not SourceFileLoader or spec.name.partition(".")[0] in _OWN_PACKAGES:
         return False
     depth = spec.name.count(".") + (spec.submodule_search_locations is not None)
     root = str(Path(str(spec.origin)).parents[depth])
