@@ -81,12 +81,13 @@ def test_scalars_mean_what_they_mean_to_kubectl(api_server):
     [
         lambda text: text.replace("\n", "\r\n"),
         lambda text: text.encode("utf-8-sig"),
+        lambda text: f"\ufeff{text}".encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: f"\ufeff{text}".encode("utf-16-be"),
         lambda text: f"# a comment\n---\n---\n{text}---\n# nothing more\n",
         lambda text: json.dumps({"kind": "List", "items": list(yaml.safe_load_all(text))}, indent="\t"),
     ],
-    ids=["crlf", "bom", "utf-16", "big-endian", "empty documents", "json list"],
+    ids=["crlf", "bom", "bom twice", "utf-16", "big-endian", "empty documents", "json list"],
 )
 def test_files_as_people_save_them(tmp_path, save):
     manifest = load(tmp_path, save(f"{CONFIG_MAP}---\n{JOB}"))
