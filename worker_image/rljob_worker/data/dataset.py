@@ -1,4 +1,8 @@
-"""Tokenized rows in a folder, read one at a time, so that memory does not grow with their number."""
+"""Tokenized rows in a folder, read one at a time, so that memory does not grow with their number.
+
+A cache of the `datasets` library does grow: it maps its files, so the rows that were read count as resident, and it
+keeps an index of their batches. It also takes about three times as long to write.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Runs the verifier or a user's function in processes, and replaces those that hang or crash."""
+"""Runs the verifier or a user's function in processes, and replaces those that hang or crash.
+
+pebble's pool leaves running what a timed-out call started, outlives a worker that is killed, and cannot overlap async
+calls in a process. It also fails for good once an idle process dies.
+"""
 
 import asyncio
 import functools
