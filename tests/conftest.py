@@ -24,3 +24,15 @@ def no_silent_fallback(monkeypatch):
     """A fast function that gave way to its plain twin would pass every comparison."""
     if leaves := sys.modules.get("rljob_worker.modeling.leaves"):
         monkeypatch.setattr(leaves, "_warn", pytest.fail)
+
+
+@pytest.fixture(scope="session")
+def needs_sandbox():
+    from rljob_api.errors import UserError
+    from rljob_worker.runtime.sandbox.support import require_support
+    from tests.support.cluster.programs import unavailable
+
+    try:
+        require_support()
+    except UserError as error:
+        unavailable(str(error))

@@ -36,8 +36,9 @@ USER 65532:65532
 ENTRYPOINT ["python", "-m", "rljob_worker"]
 
 FROM ${BASE} AS worker
-# Triton needs a C compiler to launch the kernels that it builds for a GPU.
-RUN command -v gcc || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+# Triton needs a C compiler to launch the kernels that it builds for a GPU. The sandbox needs libseccomp.
+RUN (command -v gcc && ldconfig -p | grep libseccomp) \
+ || (apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev libseccomp2 \
  && rm -r /var/lib/apt/lists/*)
 ENV PATH=/opt/rljob/bin:$PATH
 COPY --from=requirements /requirements.txt /opt/rljob/
