@@ -866,11 +866,45 @@ spec:
                     trustRemoteCode:
                       description: 'Run the Python code that comes with the model. Default: false.'
                       type: boolean
+                    timeoutSeconds:
+                      description: 'How long one call, or one run of code, may take. Left out: 10 for math and code, 60
+                        for python and http.'
+                      type: number
+                      maximum: 86400
+                      minimum: 0
+                      exclusiveMinimum: true
+                    memoryMegabytes:
+                      description: 'sandbox: a run''s address space, with the interpreter''s own. Default: 1024.'
+                      type: integer
+                      minimum: 64
+                      maximum: 1048576
+                    outputKilobytes:
+                      description: 'sandbox: what a run may print, to both streams together. Default: 1024.'
+                      type: integer
+                      minimum: 1
+                      maximum: 1048576
+                    maxThreads:
+                      description: 'sandbox: how many threads a run may start. It can start no process. Default: 32.'
+                      type: integer
+                      minimum: 0
+                      maximum: 1024
+                    maxFiles:
+                      description: 'sandbox: how often a run may make a folder, or open a file to create it. Default:
+                        64.'
+                      type: integer
+                      minimum: 0
+                      maximum: 512
+                    fileMegabytes:
+                      description: 'sandbox: the largest file that a run may write. Default: 4.'
+                      type: integer
+                      minimum: 1
+                      maximum: 1048576
                     type:
                       description: The kind of reward.
                       type: string
                       enum:
                       - math
+                      - code
                       - python
                       - model
                       - http
@@ -882,12 +916,6 @@ spec:
                     weight:
                       description: 'Its weight in the sum. At 0 it is only logged. Default: 1.0.'
                       type: number
-                    timeoutSeconds:
-                      description: 'How long one call may take. Left out: 10 for math, 60 for python and http.'
-                      type: number
-                      maximum: 86400
-                      minimum: 0
-                      exclusiveMinimum: true
                     concurrency:
                       description: 'Calls at once. Left out: a process for each core up to 4, or 32 for http and async
                         functions.'
@@ -980,8 +1008,8 @@ spec:
                           maxLength: 256
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
-                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label.
-                            A dot reaches into a nested column.'
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label,
+                            tests, inputs, outputs. A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -1022,8 +1050,8 @@ spec:
                           maxLength: 256
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
-                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label.
-                            A dot reaches into a nested column.'
+                            Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label,
+                            tests, inputs, outputs. A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string

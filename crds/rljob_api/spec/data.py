@@ -13,7 +13,7 @@ from rljob_api.spec.base import FieldError, Section
 METRIC_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
 MAX_NAME_LENGTH = 63
 TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
-COLUMNS = (*TEXT_COLUMNS, "tools", "label")
+COLUMNS = (*TEXT_COLUMNS, "tools", "label", "tests", "inputs", "outputs")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
 # {column} is filled in and {{text}} gives {text}. \boxed{...} shows the model a format, so it must not leak the answer.

@@ -8,19 +8,21 @@ from pydantic.alias_generators import to_camel
 from rljob_api.spec.base import FieldError, ImportPath
 from rljob_api.spec.data import METRIC_NAME_PATTERN
 from rljob_api.spec.models import Dtype, ModelSource
+from rljob_api.spec.sandbox import SandboxLimits
 
 _RULES = {"timeout_seconds", "concurrency", "error_score", "max_failed_groups"}
 # A field that a type would ignore is refused.
 FIELDS: dict[str, set[str]] = {
     "math": _RULES,
+    "code": _RULES | {*SandboxLimits.model_fields},
     "python": _RULES | {"function", "signature", "args"},
     "http": _RULES | {"url", "token_env", "retries"},
     "model": {*ModelSource.model_fields, "label", "dtype"},
 }
 
 
-class RewardSpec(ModelSource):
-    type: Literal["math", "python", "model", "http"] = Field(description="The kind of reward.")
+class RewardSpec(SandboxLimits, ModelSource):
+    type: Literal["math", "code", "python", "model", "http"] = Field(description="The kind of reward.")
     name: str | None = Field(
         None,
         max_length=63,
@@ -30,7 +32,11 @@ class RewardSpec(ModelSource):
     weight: float = Field(1.0, description="Its weight in the sum. At 0 it is only logged.")
 
     timeout_seconds: float | None = Field(
-        None, gt=0, le=86400, description="How long one call may take. Left out: 10 for math, 60 for python and http."
+        None,
+        gt=0,
+        le=86400,
+        description="How long one call, or one run of code, may take. "
+        "Left out: 10 for math and code, 60 for python and http.",
     )
     concurrency: int | None = Field(
         None,
@@ -68,7 +74,7 @@ class RewardSpec(ModelSource):
 
     @property
     def timeout(self) -> float:
-        return self.timeout_seconds or (10.0 if self.type == "math" else 60.0)
+        return self.timeout_seconds or (10.0 if self.type in ("math", "code") else 60.0)
 
     @model_validator(mode="after")
     def _check_fields_of_type(self) -> Self:

@@ -1,4 +1,4 @@
-"""The rewards that need no device: math, python and http. No torch here."""
+"""The rewards that need no device: math, code, python and http. No torch here."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.core.records import Row, Sample
+from rljob_worker.rewards.code.scorer import CodeScorer
 from rljob_worker.rewards.functions import Job
 from rljob_worker.rewards.grade import Grade, Misuse
 from rljob_worker.rewards.notices import ErrorNotices
@@ -41,6 +42,8 @@ class _Rule:
             from rljob_worker.rewards.service import RewardService
 
             self.scorer = RewardService(spec)
+        elif spec.type == "code":
+            self.scorer = CodeScorer(spec, row, lambda text: warn(f"{self._title} {text}"))
         else:
             self.scorer = ProcessPool(spec, field, job, row, lambda text: warn(f"{self._title} {text}"))
         self._notices = ErrorNotices()
@@ -131,6 +134,6 @@ class RuleRewards:
 
 
 def check_rewards(specs: Sequence[RewardSpec], row: Row | None = None) -> None:
-    """Fails now on a function that cannot be imported or called with this row's columns, or on a missing token."""
+    """Fails now on a function that cannot be imported or called with this row, a missing token, or no sandbox."""
     with closing(RuleRewards(specs, row=row)) as rewards:
         asyncio.run(rewards.check())

@@ -1,0 +1,1 @@
+"""The `code` reward: a completion's program against its row's tests, in the sandbox."""
