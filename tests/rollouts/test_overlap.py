@@ -18,23 +18,24 @@ from tests.support.jobs import read_rows, run_job, start_job, write_rows
 from tests.support.servers.running import server_spec
 
 CODE = """
-import os, pathlib, time
+import asyncio, pathlib, psutil
 
 def begin(step):
     pathlib.Path(f"began-{step}").touch()
 
-def slow_on_held_out(completions, prompts, **_):
+async def slow_on_held_out(completions, prompts, **_):
     awaited = pathlib.Path("began-0" if pathlib.Path("stuck").exists() else "began-2")
     while prompts[0].startswith("Held") and not awaited.exists():
-        time.sleep(0.02)
-    pathlib.Path(f"caller-{os.getppid()}").touch()
+        await asyncio.sleep(0.02)
+    pathlib.Path(f"caller-{psutil.Process().parent().ppid()}").touch()
     return [len(set(text)) / (len(text) + 1) for text in completions]
 """
 
 
 def overlapping_spec(folder, allocation="hf.d1+d1", staleness=1, **fields):
     (folder / "steps.py").write_text(CODE)
-    fields |= {"rewards": [{"type": "python", "function": "steps:slow_on_held_out", "timeoutSeconds": 500}]}
+    reward = {"type": "python", "function": "steps:slow_on_held_out", "timeoutSeconds": 500, "concurrency": 200}
+    fields |= {"rewards": [reward]}
     return grpo_spec(folder, allocation, staleness, hooks={"beforeStep": "steps:begin"}, **fields)
 
 
@@ -112,7 +113,8 @@ def test_several_episode_processes_train_as_one_does(tmp_path):
             overlapping_spec(tmp_path, staleness=0, generation={"episodeProcesses": count}), tmp_path, str(count)
         )
         results[count] = [(line["row"], line["completion"], line["reward"]) for line in result.samples]
-        assert len(callers := list(tmp_path.glob("caller-*"))) == count
+        callers = list(tmp_path.glob("caller-*"))
+        assert len(callers) == count
         for caller in callers:
             caller.unlink()
     assert results[3] == results[1]
@@ -126,12 +128,8 @@ def sized(rows, new_tokens, rewards=({"type": "math"},), **fields):
 
 
 def test_processes_grow_with_the_load_up_to_the_cores_and_share_a_rewards_concurrency():
-    assert [episode_processes(sized(*load), 16) for load in ((8, 256), (512, 256), (64, 32768), (512, 32768))] == [
-        1,
-        8,
-        4,
-        16,
-    ]
+    for load, processes in {(8, 256): 1, (512, 256): 8, (64, 32768): 4, (512, 32768): 16}.items():
+        assert episode_processes(sized(*load), 16) == processes
     spec = sized(512, 32768, [{"type": "math", "concurrency": 5}, {"type": "http", "url": "http://grader"}])
     assert episode_processes(spec, 16) == 5
     parts = [[reward.concurrency for reward in rewards_of_process(spec, index, 3)] for index in range(3)]

@@ -77,5 +77,5 @@ def test_a_selector_sees_lists_and_what_it_makes_of_them_is_trained(tmp_path):
     (tmp_path / "own.py").write_text(CODE)
     spec = grpo_spec(tmp_path, "d2", steps=2, replay={"keepSteps": 1, "select": "own:first_tokens"})
     result = run_job(spec, tmp_path)
-    # The tiny tokenizer has a token for each byte.
-    assert result.metrics[-1]["tokens"] == sum(len(line["prompt"]) + 1 for line in result.samples)
+    # The tiny tokenizer has a token for each byte, after its first.
+    assert result.metrics[-1]["tokens"] == sum(1 + len(line["prompt"]) + 1 for line in result.samples)

@@ -27,7 +27,7 @@ def deal(
 ) -> Batch:
     """A collective, in which only the first rank's arguments count. With no `place`, every rank gets all of it."""
     sequences = list(chain.from_iterable(groups))
-    nothing = {name: np.empty(0, values.dtype) for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
+    nothing = {name: values[:0].copy() for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
     share = _without_tokens(groups, whole_groups) if ranks.is_first else None
     if share is not None and place:
         share = replace(share, holders=place(share))
@@ -48,7 +48,7 @@ def deal(
     else:
         own = share.holders == ranks.rank
         sizes = [int((share.lengths if name in _NO_SEQUENCE else share.loss_lengths)[own].sum()) for name in nothing]
-        arrays = [np.empty(size, like.dtype) for size, like in zip(sizes, nothing.values(), strict=True)]
+        arrays = [np.empty((n, *like.shape[1:]), like.dtype) for n, like in zip(sizes, nothing.values(), strict=True)]
         ranks.swap({}, {0: list(map(torch.from_numpy, arrays))})
     named = dict(zip(nothing, arrays, strict=True))
     if not divided:  # as a released algorithm knows them
