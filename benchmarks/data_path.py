@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tarfile
@@ -20,21 +21,22 @@ _ROOT = Path(__file__).parent.parent
 _PACKAGES = ("crds", "operator", "worker_image", "cli")
 _RELEASE = "3345089"
 _RANKS = 4
-_ROWS, _ROWS_OF_RELEASE = 64, 8
+_ROWS, _ROWS_OF_RELEASE = 64, 16
 
 
 @dataclass(frozen=True)
 class Run:
     tokens: int  # of a step
-    seconds: float  # of the quickest step after the first
+    seconds: float  # of a step, less the model's
+    model_seconds: float
     rank_bytes: list[int]  # each one's peak above its idle level
     helper_bytes: int  # the same for the processes that the first rank starts
 
     def __str__(self) -> str:
         ranks = ", ".join(f"{each / self.tokens:.1f}" for each in self.rank_bytes)
         return (
-            f"{self.tokens / 1e6:.1f}M tokens: {self.seconds:.2f} s a step; bytes a token by rank {ranks}, "
-            f"and {self.helper_bytes / self.tokens:.1f} in the first's children"
+            f"{self.tokens / 1e6:.1f}M tokens: {self.seconds:.2f} s of bookkeeping beside {self.model_seconds:.2f} s; "
+            f"bytes a token by rank {ranks}, and {self.helper_bytes / self.tokens:.1f} in the first's children"
         )
 
 
@@ -54,7 +56,7 @@ def main() -> None:
         large = run("4 ranks", _ROOT, _ROWS, _RANKS)
         ahead = run("4 ranks, maxStaleness 1", _ROOT, _ROWS, _RANKS, staleness=1)
         single = run("1 rank", _ROOT, _ROWS, 1)
-    print(f"A step is {old.seconds / new.seconds:.1f} times as fast as 0.1.0's.")
+    print(f"Bookkeeping is {old.seconds / new.seconds:.1f} times as fast as 0.1.0's.")
     print(f"No rank holds more than {max(large.rank_bytes + ahead.rank_bytes) / large.tokens:.1f} bytes a token.")
     print(f"The ranks after the first hold at most {max(large.rank_bytes[1:]) / single.rank_bytes[0]:.2f} of one's.")
 
@@ -97,6 +99,9 @@ def _run(folder: Path, source: Path, rows: int, ranks: int, staleness: int) -> R
     path = os.pathsep.join(str(source / package) for package in _PACKAGES)
     subprocess.run([sys.executable, "-P", job], cwd=work, env=os.environ | {"PYTHONPATH": path}, check=True)
     lines = [json.loads(line) for line in (work / "output/metrics.jsonl").read_text().splitlines()]
-    step = min(lines[1:], key=lambda line: line["step_seconds"])
-    peaks = [lines[-1][f"above_idle/{rank}"] for rank in range(ranks)]
-    return Run(step["tokens"], step["step_seconds"], peaks, lines[-1]["above_idle/children"])
+    first, last = lines[0], lines[-1]  # the first step also starts things up
+    cores = min(ranks, len(os.sched_getaffinity(0)))
+    model = (last["model_seconds_so_far"] - first["model_seconds_so_far"]) / cores / len(lines[1:])
+    seconds = statistics.mean(line["step_seconds"] for line in lines[1:])
+    peaks = [last[f"above_idle/{rank}"] for rank in range(ranks)]
+    return Run(last["tokens"], seconds - model, model, peaks, last["above_idle/children"])

@@ -1,13 +1,14 @@
 """The job of the data path's benchmark, and its stand-in server. It runs on today's source and on 0.1.0's."""
 
 import asyncio
+import functools
 import os
 import re
 import subprocess
 import sys
 import time
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,10 +30,34 @@ def idle_levels(step: int) -> None:
         _idle[process] = _peak(process)
 
 
-def peaks(step: int, metrics: object) -> dict[str, int]:
+def peaks(step: int, metrics: object) -> dict[str, float]:
     children = sum(_peak(each) - _idle.get(each, 0) for each in psutil.Process().children(recursive=True))
     ranks = {f"above_idle/{number}": _peak(rank) - _idle[rank] for number, rank in enumerate(_ranks())}
-    return ranks | {"above_idle/children": children}
+    spent = sum(float(file.read_text()) for file in Path().glob("model-seconds-*"))
+    return ranks | {"above_idle/children": children, "model_seconds_so_far": spent}
+
+
+def _time_the_model() -> None:
+    """Each rank keeps the processor time of its forward and backward passes in a file."""
+    import torch
+
+    from rljob_worker.modeling.network import Network
+
+    spent, file = 0.0, os.open(f"model-seconds-{os.getpid()}", os.O_WRONLY | os.O_CREAT)
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            nonlocal spent
+            start, result = time.thread_time(), function(*arguments, **keywords)
+            spent += time.thread_time() - start
+            os.pwrite(file, f"{spent:12.4f}".encode(), 0)
+            return result
+
+        return call
+
+    for owner, name in ((Network, "hidden_states"), (Network, "read"), (torch.Tensor, "backward")):
+        setattr(owner, name, timed(getattr(owner, name)))
 
 
 def _ranks() -> list[psutil.Process]:
@@ -111,3 +136,5 @@ def _run() -> None:
 
 if __name__ == "__main__":
     _serve() if sys.argv[1:] else _run()
+elif "rljob_worker.training.session" in sys.modules and "RANK" in os.environ:  # a rank that loads the hooks
+    _time_the_model()

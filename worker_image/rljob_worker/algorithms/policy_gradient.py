@@ -56,12 +56,11 @@ class PolicyGradient(Algorithm, ABC):
 
     def measure(self, update: Update, outputs: Outputs) -> None:
         batch, logprobs = update.batch, outputs.logprobs
-        plain, clipped = self._objectives(batch, logprobs)
+        self.stats.mean("clipped_share", torch.gt(*self._objectives(batch, logprobs)))
         importance = self._importance(batch, logprobs)
-        mismatch = (_old(batch, logprobs) - batch.per_token["sampled_logprobs"]).abs()
-        self.stats.mean("clipped_share", clipped < plain)
         self.stats.mean("importance_weight", importance)
         self.stats.mean("importance_capped_share", importance >= self.settings.importance_weight_cap)
+        mismatch = (_old(batch, logprobs) - batch.per_token["sampled_logprobs"]).abs()
         self.stats.mean("logprob_mismatch", mismatch)
         self.stats.maximum("logprob_mismatch_max", mismatch)
         self.stats.mean("entropy", outputs.entropies)
@@ -69,13 +68,18 @@ class PolicyGradient(Algorithm, ABC):
             self.stats.mean("kl", self._kl(batch, logprobs))
 
     def _objectives(self, batch: Batch, logprobs: Tensor) -> tuple[Tensor, Tensor]:
-        """Per token: the advantage times the current policy's ratio to the old one, and times the clipped ratio."""
+        """Per token: the advantage times the ratio, and times the clipped ratio."""
+        ratio, advantage = self._ratio(batch, logprobs), batch.per_token["advantage"]
+        low, high = self.settings.clip_low, self.settings.clip_high or self.settings.clip_low
+        clipped = advantage * ratio.clamp(1 - low, 1 + high)
+        return advantage * ratio, clipped
+
+    def _ratio(self, batch: Batch, logprobs: Tensor) -> Tensor:
+        """Per token: the current policy's probability over the old one's."""
         log_ratio = logprobs - _old(batch, logprobs)
         if self.settings.ratio_level == "sequence":
             log_ratio = batch.spread(batch.sum_per_sequence(log_ratio) / batch.loss_lengths.clamp(min=1))
-        ratio, advantage = ratio_of(log_ratio), batch.per_token["advantage"]
-        low, high = self.settings.clip_low, self.settings.clip_high or self.settings.clip_low
-        return advantage * ratio, advantage * ratio.clamp(1 - low, 1 + high)
+        return ratio_of(log_ratio)
 
     def _importance(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """Per token: the old policy's probability over the sampling one's, or 1 where that is not corrected."""

@@ -42,7 +42,7 @@ def whitened(values: Tensor) -> Tensor:
 
 def token_mean_weights(batch: Batch) -> Tensor:
     """Per token: the weights that make a sum over the batch's parts the mean over all of its tokens."""
-    return torch.full(batch.sequence_of_token.shape, 1 / max(int(batch.loss_lengths.sum()), 1))
+    return torch.tensor(1 / max(int(batch.loss_lengths.sum()), 1)).expand(len(batch.sequence_of_token))
 
 
 def whitened_over_tokens(batch: Batch, per_token: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Makes a batch of sequences that the first rank has, and sends each one's tokens to the rank that is to hold them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -34,17 +34,18 @@ def deal(
     share, nothing, divided = ranks.broadcast((share, nothing, place is not None))
     assert share is not None
 
-    def joined(rank: int) -> list[NDArray]:
+    def joined(rank: int) -> Iterator[NDArray]:
         """By NumPy: in another thread, torch would start a second OpenMP pool."""
         own = [sequences[index] for index in (share.holders == rank).nonzero()[:, 0].tolist()]
-        return [np.concatenate([nothing[name], *(each[name] for each in own)]) for name in nothing]
+        return (np.concatenate([nothing[name], *(each[name] for each in own)]) for name in nothing)
 
     if not divided:
-        arrays = ranks.broadcast(joined(0) if ranks.is_first else [])
+        arrays = ranks.broadcast(list(joined(0)) if ranks.is_first else [])
     elif ranks.is_first:
         for rank in range(1, ranks.size):
-            ranks.swap({rank: list(map(torch.from_numpy, joined(rank)))}, {})
-        arrays = joined(0)
+            for values in joined(rank):
+                ranks.swap({rank: [torch.from_numpy(values)]}, {})
+        arrays = list(joined(0))
     else:
         own = share.holders == ranks.rank
         sizes = [int((share.lengths if name in _NO_SEQUENCE else share.loss_lengths)[own].sum()) for name in nothing]

@@ -29,6 +29,13 @@ class Share(Batch):
     def loss_lengths(self) -> Tensor:
         return self.outline.loss_lengths
 
+    @cached_property
+    def sequence_of_token(self) -> Tensor:
+        return torch.repeat_interleave(self._held(self.loss_lengths).int())
+
+    def spread(self, per_sequence: Tensor) -> Tensor:
+        return per_sequence.index_select(0, self.sequence_of_token)  # indexing would widen the indices first
+
     def sum_per_sequence(self, per_token: Tensor) -> Tensor:
         return self.ranks.sum(super().sum_per_sequence(per_token))
 

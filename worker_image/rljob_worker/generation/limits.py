@@ -20,7 +20,7 @@ class ModelLimits:
     @classmethod
     def read(cls, folder: Path) -> Self:
         """From the JSON itself, since transformers would bring torch into the process that answers probes."""
-        config = json.loads((folder / "config.json").read_text())
+        config = json.loads((folder / "config.json").read_bytes())
         config |= config.get("text_config") or {}
         context = config.get("max_position_embeddings") or config.get("n_positions")
         return cls(config.get("vocab_size") or math.inf, context or math.inf)

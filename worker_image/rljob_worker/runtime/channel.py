@@ -1,6 +1,7 @@
 """Messages between two processes of the same worker."""
 
 import asyncio
+import mmap
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ from typing import Any, Self
 from rljob_worker.runtime.frames import decode, encode
 
 _LENGTH_BYTES = 8
+# A larger message gets pages of its own, which go back to the system with it even where malloc keeps what is freed.
+_MAX_HEAP_BYTES = 1 << 20
 
 
 class Link:
@@ -46,7 +49,9 @@ class Link:
         self._socket.close()
 
     def _read(self, size: int) -> memoryview:
-        rest = content = memoryview(bytearray(size))
+        rest = content = memoryview(
+            mmap.mmap(-1, size, mmap.MAP_PRIVATE) if size > _MAX_HEAP_BYTES else bytearray(size)
+        )
         try:
             while rest and (count := self._socket.recv_into(rest)):
                 rest = rest[count:]
