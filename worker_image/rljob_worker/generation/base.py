@@ -44,6 +44,7 @@ class Request:
     seed: int
     sampling: Sampling
     generated: Annotated[Sequence[int], *_INTEGERS] = ()
+    keep: bool = False  # a later request is likely to start with this one's tokens, so they should stay in the cache
 
 
 @dataclass
