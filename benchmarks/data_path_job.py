@@ -136,5 +136,5 @@ def _run() -> None:
 
 if __name__ == "__main__":
     _serve() if sys.argv[1:] else _run()
-elif "rljob_worker.training.session" in sys.modules and "RANK" in os.environ:  # a rank that loads the hooks
+elif "torch" in sys.modules and "RANK" in os.environ:  # a rank that loads the hooks
     _time_the_model()
