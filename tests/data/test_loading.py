@@ -63,6 +63,22 @@ def test_a_math_reward_needs_its_ground_truths_before_any_model_loads():
     assert load_data(mixed, tiny_tokenizer(), 512).first_row.columns == {"prompt": "a", "answer": 0, "tests": None}
 
 
+def test_a_code_reward_needs_every_rows_tests_before_any_model_loads():
+    def loaded(*rows, others=(), **data):
+        write_lines("a.jsonl", [{"prompt": "a"} | row for row in rows])
+        return load_data(spec_for("a.jsonl", data=data, rewards=[{"type": "code"}, *others]), tiny_tokenizer(), 512)
+
+    good, bad, math = {"tests": "assert f()"}, {"tests": "f() == 1"}, [{"type": "math"}]
+    with pytest.raises(UserError, match=r"a.jsonl, line 2: line 1 of `tests` is a comparison"):
+        loaded(good, bad)
+    with pytest.raises(UserError, match=r"a.jsonl, line 2: has no tests .*1 of 2 rows"):
+        loaded(good, {})
+    with pytest.raises(UserError, match=r"a.jsonl, line 1: has no tests .*columns: {tests: NAME}"):
+        loaded({"answer": 1, "test_list": ["assert f()"]}, others=math)
+    assert len(loaded(good, {"answer": 1}, others=math).train) == 2
+    assert loaded(good, bad, badRows="drop").counts["bad"] == 1
+
+
 def test_the_fingerprint_follows_the_rows_and_not_the_file():
     first = load(["a", "bcd"])[0].train.fingerprint
     Path("moved.csv").write_text("Prompt\r\na\r\nbcd\r\n")

@@ -11,6 +11,7 @@ from typing import Any
 
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Row
+from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
@@ -38,11 +39,13 @@ class Rows:
     def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: ReportActivity = no_progress) -> None:
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
+        self.first_without_tests: str | None = None
         self.first_bad: str | None = None
         self.notes, self._kind = Notes(), spec.algorithm.row_kind
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
             self.notes.add("spec.data.systemPrompt: looks like a file's name, but is the prompt itself. Write it out.")
         self._drop_bad_rows = spec.data.bad_rows == "drop"
+        self._reads_tests = any(reward.type == "code" for reward in spec.rewards)
         self._columns: dict[str, None] = {}
         self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
         self._meaning, self._content = hashlib.sha256(), hashlib.sha256()
@@ -126,6 +129,9 @@ class Rows:
 
     def _add(self, row: Row) -> None:
         line = _encoded(vars(row))
+        if self._reads_tests and code_tests(row.columns) is None:
+            self.counts["without_tests"] += 1
+            self.first_without_tests = self.first_without_tests or row.where
         self._file.write(line)
         self._content.update(line)
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
@@ -147,6 +153,13 @@ def check_answers(rows: Rows, spec: RLJobSpec) -> None:
         raise DataError(
             f"{rows.first_without_answer}: has no ground truth for the math reward ({missing} of {rows.counts['rows']} "
             "rows have none). Put it in an `answer` column, or name its column with `columns: {answer: NAME}`."
+        )
+    missing = rows.counts["without_tests"]
+    if missing and (kinds == {"code"} or missing == rows.counts["rows"]):
+        raise DataError(
+            f"{rows.first_without_tests}: has no tests for the code reward ({missing} of {rows.counts['rows']} rows "
+            "have none). Put them in `tests`, or in `inputs` and `outputs`, or name their column with "
+            "`columns: {tests: NAME}`."
         )
 
 

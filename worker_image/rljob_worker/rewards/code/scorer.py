@@ -9,9 +9,9 @@ from pathlib import Path
 
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.core.records import Row, Sample
+from rljob_worker.data.code_tests import CodeTests, code_tests
 from rljob_worker.data.problems import BadRow
 from rljob_worker.rewards.code.blocks import last_code_block
-from rljob_worker.rewards.code.code_tests import CodeTests, code_tests
 from rljob_worker.rewards.grade import Grade, Misuse
 from rljob_worker.runtime.machine import usable_cpus
 from rljob_worker.runtime.sandbox import Sandbox, SandboxError
