@@ -3,12 +3,12 @@
 import io
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tarfile
 import tempfile
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import tokenizers
@@ -27,7 +27,7 @@ _ROWS, _ROWS_OF_RELEASE = 64, 16
 @dataclass(frozen=True)
 class Run:
     tokens: int  # of a step
-    seconds: float  # of a step, less the model's
+    seconds: float  # of the quickest step, less the model's
     model_seconds: float
     rank_bytes: list[int]  # each one's peak above its idle level
     helper_bytes: int  # the same for the processes that the first rank starts
@@ -99,9 +99,9 @@ def _run(folder: Path, source: Path, rows: int, ranks: int, staleness: int) -> R
     path = os.pathsep.join(str(source / package) for package in _PACKAGES)
     subprocess.run([sys.executable, "-P", job], cwd=work, env=os.environ | {"PYTHONPATH": path}, check=True)
     lines = [json.loads(line) for line in (work / "output/metrics.jsonl").read_text().splitlines()]
-    first, last = lines[0], lines[-1]  # the first step also starts things up
-    cores = min(ranks, len(os.sched_getaffinity(0)))
-    model = (last["model_seconds_so_far"] - first["model_seconds_so_far"]) / cores / len(lines[1:])
-    seconds = statistics.mean(line["step_seconds"] for line in lines[1:])
+    last, cores = lines[-1], min(ranks, len(os.sched_getaffinity(0)))
+    # The first step also starts things up.
+    before, step = min(pairwise(lines), key=lambda pair: pair[1]["step_seconds"])
+    model = (step["model_seconds_so_far"] - before["model_seconds_so_far"]) / cores
     peaks = [last[f"above_idle/{rank}"] for rank in range(ranks)]
-    return Run(last["tokens"], seconds - model, model, peaks, last["above_idle/children"])
+    return Run(last["tokens"], step["step_seconds"] - model, model, peaks, last["above_idle/children"])

@@ -10,7 +10,6 @@ from typing import Any, Self
 
 from rljob_worker.runtime.frames import decode, encode
 
-_LENGTH_BYTES = 8
 # A larger message gets pages of its own, which go back to the system with it even where malloc keeps what is freed.
 _MAX_HEAP_BYTES = 1 << 20
 
@@ -29,11 +28,11 @@ class Link:
     def send(self, message: object) -> None:
         pieces = encode(message)
         with self._sending, self._socket.makefile("wb") as file:
-            file.writelines([sum(map(len, pieces)).to_bytes(_LENGTH_BYTES), *pieces])
+            file.writelines(pieces)
 
     def receive(self) -> Any:
         """Raises EOFError once the other side has ended."""
-        return decode(self._read(int.from_bytes(self._read(_LENGTH_BYTES))))
+        return decode(self._read)
 
     def has_message(self) -> bool:
         return bool(wait([self._socket], 0))

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rljob_worker.runtime.frames import decode, encode
+from rljob_worker.runtime.frames import decode_whole, encode
 
 _T = TypeVar("_T")
 
@@ -64,7 +64,7 @@ class Ranks:
             return value
         dist.broadcast(size := torch.tensor(0), src=0, group=self.control)
         dist.broadcast(content := torch.empty(int(size), dtype=torch.uint8), src=0, group=self.control)
-        return decode(content.numpy().data)
+        return decode_whole(content.numpy().data)
 
     def gather(self, value: _T) -> list[_T]:
         """On rank 0 every rank's value, and elsewhere none."""
@@ -76,7 +76,7 @@ class Ranks:
         self.swap({}, sizes)
         contents = {rank: [torch.empty(int(size), dtype=torch.uint8)] for rank, (size,) in sizes.items()}
         self.swap({}, contents)
-        return [value, *(decode(content.numpy().data) for (content,) in contents.values())]
+        return [value, *(decode_whole(content.numpy().data) for (content,) in contents.values())]
 
     def swap(self, outgoing: Mapping[int, list[Tensor]], incoming: Mapping[int, list[Tensor]]) -> None:
         """Sends host tensors to some ranks, and fills others from some. Only those ranks need take part."""
