@@ -6,7 +6,17 @@ import importlib
 from benchmarks import against_trl
 from benchmarks.workloads import UNITS, gsm8k_trial
 
-_ON_CPU = (*UNITS, "tenfold", "asynchrony", "operator_scale", "rank_memory", "data_memory", "data_path", "start_up")
+_ON_CPU = (
+    *UNITS,
+    "tenfold",
+    "agent",
+    "asynchrony",
+    "operator_scale",
+    "rank_memory",
+    "data_memory",
+    "data_path",
+    "start_up",
+)
 
 
 def main() -> None:

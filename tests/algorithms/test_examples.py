@@ -77,3 +77,11 @@ def test_the_chain_makes_a_real_model_kind(tmp_path):
 
     assert kind_share("chain-ppo/evaluation/step-0.jsonl") < 0.7
     assert kind_share("chain-eval/samples.jsonl") > 0.85
+
+
+@pytest.mark.slow
+def test_the_agent_learns_to_use_its_tool(tmp_path):
+    finished = rljob("run", EXAMPLES / "agent.yaml", "--output", tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    first, *_, last = read_rows(tmp_path / "agent/metrics.jsonl")
+    assert first["eval/reward"] < 0.3 < 0.8 < last["eval/reward"]

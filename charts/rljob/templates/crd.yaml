@@ -970,6 +970,143 @@ spec:
                       - float32
                       - bfloat16
                       - float16
+              agent:
+                description: Episodes of many turns, with tools, environments or a program.
+                type: object
+                properties:
+                  tools:
+                    description: What the model may call in every episode.
+                    type: array
+                    maxItems: 128
+                    items:
+                      type: object
+                      required:
+                      - type
+                      properties:
+                        timeoutSeconds:
+                          description: 'How long one call may take. Left out: 10 for the sandbox, else 60.'
+                          type: number
+                          maximum: 86400
+                          minimum: 0
+                          exclusiveMinimum: true
+                        memoryMegabytes:
+                          description: 'sandbox: a run''s address space, with the interpreter''s own. Default: 1024.'
+                          type: integer
+                          minimum: 64
+                          maximum: 1048576
+                        outputKilobytes:
+                          description: 'sandbox: what a run may print, to both streams together. Default: 1024.'
+                          type: integer
+                          minimum: 1
+                          maximum: 1048576
+                        maxThreads:
+                          description: 'sandbox: how many threads a run may start. It can start no process. Default: 32.'
+                          type: integer
+                          minimum: 0
+                          maximum: 1024
+                        maxFiles:
+                          description: 'sandbox: how often a run may make a folder, or open a file to create it. Default:
+                            64.'
+                          type: integer
+                          minimum: 0
+                          maximum: 512
+                        fileMegabytes:
+                          description: 'sandbox: the largest file that a run may write. Default: 4.'
+                          type: integer
+                          minimum: 1
+                          maximum: 1048576
+                        type:
+                          description: A function, a Python interpreter, or an MCP server.
+                          type: string
+                          enum:
+                          - python
+                          - sandbox
+                          - mcp
+                        function:
+                          description: 'python: the function, as `module:attribute`.'
+                          type: string
+                          pattern: ^[^:\s]+:[A-Za-z_][A-Za-z0-9_.]*$
+                          maxLength: 512
+                        command:
+                          description: 'mcp: starts a server that talks on standard input.'
+                          type: array
+                          maxItems: 128
+                          items:
+                            type: string
+                        url:
+                          description: 'mcp: the address of a server that is running.'
+                          type: string
+                          maxLength: 2048
+                  environments:
+                    description: Each episode gets a new one, with tools and a reward of its own.
+                    type: array
+                    maxItems: 128
+                    items:
+                      type: object
+                      required:
+                      - type
+                      properties:
+                        type:
+                          description: The kind of environment.
+                          type: string
+                          enum:
+                          - python
+                          - openenv
+                          - verifiers
+                        name:
+                          description: What a row's `environment` column calls it, among several.
+                          type: string
+                          minLength: 1
+                          maxLength: 253
+                        timeoutSeconds:
+                          description: 'How long one call to it may take. Default: 60.0.'
+                          type: number
+                          maximum: 86400
+                          minimum: 0
+                          exclusiveMinimum: true
+                        factory:
+                          description: 'python: what makes one, as `module:attribute`.'
+                          type: string
+                          pattern: ^[^:\s]+:[A-Za-z_][A-Za-z0-9_.]*$
+                          maxLength: 512
+                        url:
+                          description: 'openenv: the server''s address.'
+                          type: string
+                          maxLength: 2048
+                        id:
+                          description: 'verifiers: the installed environment.'
+                          type: string
+                          minLength: 1
+                          maxLength: 512
+                        args:
+                          description: 'python, verifiers: keyword arguments for making it.'
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                  program:
+                    description: Your agent, which is given an OpenAI-compatible endpoint. Instead of tools and environments.
+                    type: string
+                    pattern: ^[^:\s]+:[A-Za-z_][A-Za-z0-9_.]*$
+                    maxLength: 512
+                  maxTurns:
+                    description: 'How often the model may answer in an episode. Default: 16.'
+                    type: integer
+                    minimum: 1
+                    maximum: 65536
+                  maxTokens:
+                    description: 'An episode''s whole length, with its prompt. Left out: the model''s context.'
+                    type: integer
+                    minimum: 2
+                  timeoutSeconds:
+                    description: 'How long an episode may take, apart from waiting for the model. Default: 600.0.'
+                    type: number
+                    maximum: 1048576
+                    minimum: 0
+                    exclusiveMinimum: true
+                  concurrency:
+                    description: 'Episodes under way at once in one process. A group always starts whole. Default: 256.'
+                    type: integer
+                    minimum: 1
+                    maximum: 4096
               data:
                 description: The rows to train and evaluate on.
                 type: object
@@ -1350,8 +1487,9 @@ spec:
                 && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm))) && (has(self.allocation) ? has(oldSelf.allocation)
                 && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.models) ? has(oldSelf.models)
                 && self.models == oldSelf.models : !(has(oldSelf.models))) && (has(self.rewards) ? has(oldSelf.rewards)
-                && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) && (has(self.data) ? has(oldSelf.data) &&
-                self.data == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling
+                && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) && (has(self.agent) ? has(oldSelf.agent)
+                && self.agent == oldSelf.agent : !(has(oldSelf.agent))) && (has(self.data) ? has(oldSelf.data) && self.data
+                == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling
                 == oldSelf.sampling : !(has(oldSelf.sampling))) && (has(self.steps) ? has(oldSelf.steps) && self.steps
                 == oldSelf.steps : !(has(oldSelf.steps))) && (has(self.epochs) ? has(oldSelf.epochs) && self.epochs ==
                 oldSelf.epochs : !(has(oldSelf.epochs))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize
@@ -1409,6 +1547,7 @@ spec:
                 self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.models)
                 ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models))) ? ''spec.models'' : !(has(self.rewards)
                 ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) ? ''spec.rewards''
+                : !(has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent))) ? ''spec.agent''
                 : !(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))) ? ''spec.data''
                 : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling)))
                 ? ''spec.sampling'' : !(has(self.steps) ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps)))

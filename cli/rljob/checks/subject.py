@@ -35,27 +35,31 @@ class Subject:
             raise ManifestError("spec.data.eval: has no sources. Add one, or leave out --eval.")
         return sources_of(data, "eval" if self.held_out or not data.train else "train")
 
+    def assignment(self, scratch: str) -> Assignment:
+        from rljob.local.order import place_jobs
+
+        with chdir(self.started_in):
+            placed = next(placed for placed in place_jobs(self.manifest, self.output) if placed.job is self.job)
+        return Assignment(
+            role="trainer",
+            job_name=self.job.name,
+            job_uid="check",
+            spec_file=f"{scratch}/spec.json",
+            output=f"{scratch}/output",
+            job_outputs=placed.job_outputs,
+            scratch=scratch,
+            outcome_file=f"{scratch}/outcome.json",
+        )
+
     @contextmanager
     def model_sources(self) -> Iterator["ModelSources"]:
         """Finds models as a trainer does, with a scratch folder for its output. This imports torch."""
-        from rljob.local.order import place_jobs
         from rljob_worker.output.folder import OutputFolder
         from rljob_worker.replicas.sources import ModelSources
         from rljob_worker.runtime.ranks import Ranks
         from rljob_worker.runtime.reporting import Reporter
 
-        with chdir(self.started_in):
-            placed = next(placed for placed in place_jobs(self.manifest, self.output) if placed.job is self.job)
         with tempfile.TemporaryDirectory(prefix="rljob-") as scratch:
-            assignment = Assignment(
-                role="trainer",
-                job_name=self.job.name,
-                job_uid="check",
-                spec_file=f"{scratch}/spec.json",
-                output=f"{scratch}/output",
-                job_outputs=placed.job_outputs,
-                scratch=scratch,
-                outcome_file=f"{scratch}/outcome.json",
-            )
+            assignment = self.assignment(scratch)
             with closing(OutputFolder(assignment, self.spec, Ranks())) as output:
                 yield ModelSources(assignment, self.spec, output, Ranks(), Reporter())

@@ -31,7 +31,10 @@ from rljob_worker.data.sources import Role, Source, sources_of
 MAX_PACKED_BYTES = 1000 << 10  # a ConfigMap holds 1 MiB
 
 # The fields that hold `module:attribute`.
-_CODE_FIELD = re.compile(r"algorithm\.name|rewards\[\d+\]\.function|hooks\.\w+|evaluation\.postProcess|replay\.select")
+_CODE_FIELD = re.compile(
+    r"algorithm\.name|rewards\[\d+\]\.function|hooks\.\w+|evaluation\.postProcess|replay\.select"
+    r"|agent\.(program|tools\[\d+\]\.function|environments\[\d+\]\.factory)"
+)
 _ROLES: tuple[Role, ...] = ("train", "eval")
 _TEMPLATE_KEY = ".chat-template.jinja"
 _ELSEWHERE = "Put it on the hub, in object storage or on the job's claim, and give that path."

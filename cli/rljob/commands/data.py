@@ -1,4 +1,4 @@
-"""`rljob data` and `rljob score`."""
+"""`rljob data`, `rljob score` and `rljob sample`."""
 
 import json
 import logging
@@ -55,10 +55,27 @@ def score(
         score_rows(subject, emit)
 
 
+def sample(
+    file: ManifestFile,
+    rows: Annotated[int, typer.Option("--rows", metavar="N", min=1, help="How many rows to play.")] = 4,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    held_out: HeldOut = False,
+    job: JobName = None,
+    output: Output = None,
+    overrides: Overrides = None,
+) -> None:
+    """Play an episode for each of the first rows on this machine, and print them with their rewards. Trains nothing."""
+    with _opened(file, overrides, job, output, held_out) as (subject, emit):
+        from rljob.checks.episodes import as_text, sampled_episodes
+
+        for line in sampled_episodes(subject, rows):
+            emit(line if as_json else as_text(line))
+
+
 @contextmanager
 def _opened(
     file: Path, overrides: list[str] | None, name: str | None, output: str | None, held_out: bool
-) -> Iterator[tuple["Subject", Callable[[dict[str, Any]], None]]]:
+) -> Iterator[tuple["Subject", Callable[[dict[str, Any] | str], None]]]:
     """Gives the job its files and variables, as `rljob run` would. Only what is emitted reaches standard output."""
     from rljob.local.surroundings import environment, working_directory
     from rljob_api.manifest import load_manifest
@@ -74,8 +91,8 @@ def _opened(
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
     results = sys.stdout.buffer
 
-    def emit(line: dict[str, Any]) -> None:
-        results.write(f"{json.dumps(line, ensure_ascii=False)}\n".encode())
+    def emit(line: dict[str, Any] | str) -> None:
+        results.write(f"{line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)}\n".encode())
         results.flush()
 
     try:

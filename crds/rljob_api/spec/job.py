@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from rljob_api.allocation import MAX_ALLOCATION_LENGTH
 from rljob_api.errors import suggest
+from rljob_api.spec.agent import AGENT_REWARD, AgentSpec
 from rljob_api.spec.algorithm import AlgorithmSpec
 from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.checkpoint import CheckpointSpec, ResumeFrom
@@ -41,6 +42,7 @@ class RLJobSpec(PodSettings):
     )
     models: ModelsSpec = Field(description="The actor and, where the algorithm needs them, a reference and a critic.")
     rewards: list[RewardSpec] = Field([], max_length=32, description="Their weighted sum is a completion's reward.")
+    agent: AgentSpec | None = Field(None, description="Episodes of many turns, with tools, environments or a program.")
     data: DataSpec = Field(description="The rows to train and evaluate on.")
     sampling: SamplingSpec = Field(SamplingSpec(), description="How completions are drawn.")
     steps: int | None = Field(None, ge=1, description="How many steps to train, in place of epochs.")
@@ -63,6 +65,20 @@ class RLJobSpec(PodSettings):
         False, description="Run a few steps of the whole job on tiny random models, to find mistakes in seconds."
     )
 
+    @property
+    def summed_rewards(self) -> list[RewardSpec]:
+        """With the one that an environment or a program gives."""
+        own = RewardSpec.model_construct(type="python", name=AGENT_REWARD)
+        return [own, *self.rewards] if self.agent and self.agent.gives_rewards else self.rewards
+
+    @model_validator(mode="after")
+    def _check_the_agents_data(self) -> Self:
+        if self.agent and not self.data.apply_chat_template:
+            raise FieldError("data.applyChatTemplate", "an agent's turns need the chat template. Remove it.")
+        if self.agent and self.data.overlong == "truncate":
+            raise FieldError("data.overlong", "an agent's prompt cannot be cut. Use drop or fail.")
+        return self
+
     @model_validator(mode="after")
     def _check_length_and_data(self) -> Self:
         if self.steps is not None and self.epochs is not None:
@@ -74,9 +90,9 @@ class RLJobSpec(PodSettings):
     @model_validator(mode="after")
     def _check_what_the_algorithm_uses(self) -> Self:
         algorithm, calls = self.algorithm, self.algorithm.model_calls
-        if algorithm.generates and not self.rewards:
+        if algorithm.generates and not self.summed_rewards:
             raise FieldError("rewards", f"{algorithm.name} needs at least one, such as [{{type: math}}].")
-        for field in ("rewards", "sampling", "replay"):
+        for field in ("rewards", "sampling", "replay", "agent"):
             if not algorithm.generates and field in self.model_fields_set and getattr(self, field):
                 raise FieldError(field, f"{algorithm.name} samples no completions. Remove it.")
         if algorithm.generates and algorithm.trains and self.sampling.temperature == 0:
@@ -102,9 +118,9 @@ class RLJobSpec(PodSettings):
 
     @model_validator(mode="after")
     def _check_reward_names(self) -> Self:
-        keys = [reward.key for reward in self.rewards]
-        for index, key in enumerate(keys):
-            if key in keys[:index]:
+        keys = [reward.key for reward in self.summed_rewards]
+        for index, key in enumerate(reward.key for reward in self.rewards):
+            if key in keys[: len(keys) - len(self.rewards) + index]:
                 raise FieldError(f"rewards[{index}].name", f"two rewards would be logged as `{key}`. Name them apart.")
         return self
 

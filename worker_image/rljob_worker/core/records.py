@@ -63,6 +63,34 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    tool: str
+    failed: bool
+    seconds: float | None  # unknown where a program runs it
+
+
+ENDINGS = ("answer", "tool", "maxTurns", "maxTokens", "broken")
+_MARKS = ("trained", "sequence")
+
+
+@dataclass(frozen=True)
+class Episode:
+    """An agent's conversation. What the model sampled is marked `trained`, and what is past the first `sequence`."""
+
+    prompt: Conversation
+    messages: Conversation  # those after the prompt
+    calls: tuple[ToolCall, ...]
+    ending: str
+    seconds: float
+    problem: str | None = None  # why it broke
+    environment: str | None = None  # where that can be reached, until the rewards are in
+
+    @property
+    def unmarked(self) -> Conversation:
+        return [{key: value for key, value in message.items() if key not in _MARKS} for message in self.messages]
+
+
+@dataclass(frozen=True)
 class Sample:
     """An episode's result. It has a further trace wherever the model was shown a history that had been rewritten."""
 
@@ -70,6 +98,12 @@ class Sample:
     truncated: bool
     text: str
     rewards: dict[str, float | None] = field(default_factory=dict)  # by name; None means "does not apply"
+    episode: Episode | None = None
+
+    @property
+    def broken(self) -> str | None:
+        """Why it says nothing about the model."""
+        return self.episode.problem if self.episode else None
 
     @property
     def length(self) -> int:

@@ -27,6 +27,12 @@ def record_format(tokenizer: Any, data: DataSpec, all_verbatim: bool = False) ->
     }
 
 
+def leading_token(tokenizer: Any) -> int | None:
+    """BOS, if the tokenizer starts every text with it."""
+    first: int = tokenizer("a")["input_ids"][0]
+    return first if first == tokenizer.bos_token_id else None
+
+
 class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self.notes = Notes()  # of what does not reach the tokens
@@ -34,8 +40,7 @@ class Encoder:
         self._tokenizer = tokenizer
         self._chat = Chat(tokenizer, settings.get("chat_template_args", {}), self.notes)
         self._wraps_text = bool(tokenizer.chat_template) and settings.get("apply_chat_template", True)
-        first = tokenizer("a")["input_ids"][0]
-        self._bos = first if first == tokenizer.bos_token_id else None
+        first, self._bos = tokenizer("a")["input_ids"][0], leading_token(tokenizer)
         # BERT and its kin read one text between two marks.
         self.reads_whole_text = first == tokenizer.cls_token_id and tokenizer.sep_token_id is not None
 

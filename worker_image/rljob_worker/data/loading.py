@@ -6,14 +6,14 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Example, Row, Tokens
-from rljob_worker.data.conversations import as_plain_text
+from rljob_worker.data.conversations import as_plain_text, as_turns
 from rljob_worker.data.dataset import Dataset, cached_folder, write_dataset
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder, record_format
 from rljob_worker.data.problems import BadRow, DataError
@@ -94,7 +94,7 @@ class _Tokenizing:
         self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
         self._spec, self._tokenizer = spec, tokenizer
         self.warnings: list[str] = []
-        self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows]
+        self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows, bool(spec.agent)]
         self._versions = [
             _describe(tokenizer),
             *(path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))),
@@ -165,6 +165,8 @@ class _Tokenizing:
 
     def _encode(self, row: Row, encoder: Encoder) -> tuple[Tokens, ...]:
         if self._kind == "prompt":
+            if self._spec.agent:  # only measured here: an episode writes its own opening
+                row = replace(row, prompt=as_turns(row.prompt, "user"))
             if not (prompt := encoder.prompt(row)).ids:
                 raise BadRow("its prompt has no tokens. Fill it in, or remove the row.")
             return (prompt,)

@@ -10,15 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.agent import AgentSpec
 from rljob_worker.core.records import Row
 from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
+from rljob_worker.data.environments import environment_of
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.shapes import Shapes, as_understood, replies_of
 from rljob_worker.data.sources import Source
-from rljob_worker.data.tools import AS_TEXT
+from rljob_worker.data.tools import AS_TEXT, tools_of
 from rljob_worker.data.values import as_flag, by_lower_case
 
 log = logging.getLogger(__name__)
@@ -82,9 +84,8 @@ class Rows:
 
     def _read(self, source: Source, spec: RLJobSpec, progress: ReportActivity) -> None:
         algorithm = spec.algorithm
-        shapes = Shapes(
-            spec.data, algorithm.row_kind, source.spec.columns, algorithm.name != "rewardModel", self.notes.add
-        )
+        needs_prompt, agent_opens = algorithm.name != "rewardModel", bool(spec.agent and spec.agent.gives_rewards)
+        shapes = Shapes(spec.data, algorithm.row_kind, source.spec.columns, needs_prompt, self.notes.add, agent_opens)
         before = self.counts["rows"]
         self.notes.at("")
         if source.ignores_split:
@@ -97,12 +98,19 @@ class Rows:
             try:
                 self.notes.at(where)
                 row = shapes.understand(record, self.counts["rows"], source.name, where)
+                if spec.agent:
+                    self._check_for_agent(row, spec.agent)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):
                     self._add(row)
             except BadRow as problem:
                 self.reject(where, problem)
         if self.counts["rows"] == before:
             raise DataError(f"{source.field}.path: {source.name} has no usable rows. Add some, or remove the source.")
+
+    def _check_for_agent(self, row: Row, agent: AgentSpec) -> None:
+        environment_of(row, agent)
+        if not agent.program and tools_of(by_lower_case(row.columns), row.padded):
+            self.notes.add("the model sees the tools of spec.agent, and not those in the `tools` column.")
 
     def _is_wanted(self, row: Row, labelled: bool) -> bool:
         """A false label marks a bad example in KTO's files, but may be the right answer in a classifier's."""
@@ -147,7 +155,7 @@ class Rows:
 
 def check_answers(rows: Rows, spec: RLJobSpec) -> None:
     """A row without a ground truth is left to the other rewards. It is a mistake if there are none, or if all are."""
-    kinds = {reward.type for reward in spec.rewards}
+    kinds = {reward.type for reward in spec.summed_rewards}
     missing = rows.counts["without_answer"]
     if "math" in kinds and missing and (kinds == {"math"} or missing == rows.counts["rows"]):
         raise DataError(

@@ -77,6 +77,7 @@ class Shapes:
     mapping: dict[str, str]
     needs_prompt: bool = True  # a reward model can rank texts that share nothing
     note: Callable[[str], None] = lambda doubt: None
+    agent_opens: bool = False  # an environment or a program can write the prompt
 
     def understand(self, record: dict[str, Any], number: int, source: str, where: str) -> Row:
         cells = _Cells(record, self.mapping)
@@ -165,6 +166,8 @@ class Shapes:
                 parts.completion = as_text_or_conversation(worked, "`answer`")
 
     def _checked_prompt(self, parts: _Parts, cells: _Cells) -> Text:
+        if self.agent_opens and not parts.prompt:
+            return ""
         if parts.prompt is None and not (self.kind == "pair" and not self.needs_prompt):
             raise cells.lacks("prompt")
         for needed in {"prompt": (), "completion": ("completion",), "pair": ("chosen", "rejected")}[self.kind]:
@@ -185,7 +188,7 @@ class Shapes:
 
     def _with_context(self, prompt: Text, cells: _Cells) -> Text:
         """Adds a system prompt and Alpaca's earlier turns."""
-        turns = as_turns(prompt, "user") if prompt else []
+        turns = as_turns(prompt, "user") if prompt or self.agent_opens else []
         history = cells.free.get("history")
         earlier = [
             {"role": role, "content": as_text(text, "`history`")}
@@ -196,7 +199,7 @@ class Shapes:
         system = cells.get("system") or self.data.system_prompt
         if system and not any(turn["role"] in ("system", "developer") for turn in turns):
             earlier = [*as_turns(system, "system"), *earlier]
-        return [*earlier, *turns] if earlier or not prompt else prompt
+        return [*earlier, *turns] if earlier or not turns else prompt
 
 
 def _prompt(cells: _Cells) -> Text | None:

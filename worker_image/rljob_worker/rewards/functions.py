@@ -13,6 +13,7 @@ from typing import Any
 from rljob_worker.data.values import as_on_a_cluster, by_lower_case, structured
 from rljob_worker.rewards.binding import TRL, VERL, Binding, Parameters
 from rljob_worker.rewards.grade import Grade, Misuse, finite_numbers, grade_of, grades_of
+from rljob_worker.runtime.remote_objects import Remote
 from rljob_worker.runtime.user_code import describe_error, load_attribute
 
 
@@ -22,6 +23,7 @@ class Job:
 
     tokenizer: str | None  # a folder or a hub name, for samples that have text but no token ids
     total_steps: int
+    has_environments: bool = False
 
 
 class UserFunction:
@@ -62,7 +64,8 @@ class UserFunction:
 
     def check(self, row: dict[str, Any]) -> None:
         """Raises Misuse if the function needs something that this row cannot give."""
-        self._binding.arguments(self._offered(row, [{"text": "", "token_ids": [], "step": 0}], {}))
+        episode = {"prompt": [], "messages": [], "environment": "any"} if self._job.has_environments else None
+        self._binding.arguments(self._offered(row, [{"text": "", "token_ids": [], "step": 0, "episode": episode}], {}))
 
     async def _call_on_group(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:
         logged: dict[str, list[Any]] = {}
@@ -102,6 +105,7 @@ class UserFunction:
             "prompts": [row["prompt"]] * count,
             "completions": texts if isinstance(row["prompt"], str) else as_turns,
             "completion_ids": [s["token_ids"] or _TokenizedOnUse(s["text"], self._job.tokenizer) for s in samples],
+            **(_of_episodes(episodes) if (episodes := [s["episode"] for s in samples if s.get("episode")]) else {}),
             "trainer_state": SimpleNamespace(global_step=step, max_steps=self._job.total_steps),
             "log_extra": lambda column, values: logged.update({column: list(values)}),
             "log_metric": lambda name, value: logged.update({name: [value] * count}),
@@ -114,6 +118,12 @@ class UserFunction:
             return result
         # A decorator can hide that a function is async. No loop is running then.
         return await result if self.is_async else asyncio.get_event_loop().run_until_complete(result)
+
+
+def _of_episodes(episodes: list[dict[str, Any]]) -> dict[str, Any]:
+    arguments = {"prompts": [each["prompt"] for each in episodes], "completions": [e["messages"] for e in episodes]}
+    environments = [Remote(each["environment"]) for each in episodes if each["environment"]]
+    return arguments | ({"environments": environments} if environments else {})
 
 
 def _made_by(factory: Callable[..., Any], args: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 
 if TYPE_CHECKING:
-    from rljob_worker.core.records import Sample
+    from rljob_worker.core.records import Episode, Sample
 
 _PIPE_BYTES = 1 << 16
 
@@ -23,12 +23,17 @@ def pack_request(fields: dict[str, Any], samples: Sequence["Sample"], with_ids: 
             "text": sample.text,
             "token_ids": np.ascontiguousarray(sample.token_ids, np.intc).data if with_ids else b"",
             "step": int(np.max(sample.versions, initial=0)),
+            "episode": json.dumps(_shown(sample.episode)) if sample.episode else "null",
         }
         for sample in samples
     ]
     packer = msgpack.Packer(autoreset=False, unicode_errors="surrogatepass")
     packer.pack([json.dumps(fields), described])
     return memoryview(packer.getbuffer())
+
+
+def _shown(episode: "Episode") -> dict[str, Any]:
+    return {"prompt": episode.prompt, "messages": episode.unmarked, "environment": episode.environment}
 
 
 def read_requests(descriptor: int) -> Iterator[dict[str, Any]]:
@@ -38,4 +43,5 @@ def read_requests(descriptor: int) -> Iterator[dict[str, Any]]:
         for fields, samples in unpacker:
             for sample in samples:
                 sample["token_ids"] = memoryview(sample["token_ids"]).cast("i").tolist()
+                sample["episode"] = json.loads(sample["episode"])
             yield json.loads(fields) | {"samples": samples}

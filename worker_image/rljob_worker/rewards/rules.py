@@ -91,8 +91,9 @@ class RuleRewards:
         total_steps: int = 1,
         row: Row | None = None,
         warn: Callable[[str], None] = log.warning,
+        has_environments: bool = False,
     ) -> None:
-        job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps)
+        job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps, has_environments)
         self._rules = [
             _Rule(spec, f"spec.rewards[{index}]", job, row, warn)
             for index, spec in enumerate(specs)
@@ -133,7 +134,7 @@ class RuleRewards:
             rule.scorer.close()
 
 
-def check_rewards(specs: Sequence[RewardSpec], row: Row | None = None) -> None:
+def check_rewards(specs: Sequence[RewardSpec], row: Row | None = None, has_environments: bool = False) -> None:
     """Fails now on a function that cannot be imported or called with this row, a missing token, or no sandbox."""
-    with closing(RuleRewards(specs, row=row)) as rewards:
+    with closing(RuleRewards(specs, row=row, has_environments=has_environments)) as rewards:
         asyncio.run(rewards.check())

@@ -48,6 +48,8 @@ class RewardService:
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         texts = [sample.text for sample in samples]
         body = {"prompt": row.prompt, "completions": texts, "answer": row.answer, "columns": row.columns}
+        if episodes := [sample.episode for sample in samples if sample.episode]:
+            body["messages"] = [episode.prompt + episode.unmarked for episode in episodes]
         attempt = 0
         while True:
             try:

@@ -55,4 +55,4 @@ class Admission:
             self._ahead.append(list(map(self._start, self._schedule.batch(self.batches_taken + len(self._ahead)))))
 
     def _age(self, group: Group) -> int:
-        return self._version - min(int(sample.versions.min()) for sample in group.samples)
+        return self._version - min(int(sample.versions.min(initial=self._version)) for sample in group.samples)

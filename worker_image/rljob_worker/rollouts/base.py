@@ -15,6 +15,7 @@ from rljob_worker.core.records import Group
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.generation.base import Sampling
+from rljob_worker.rollouts.episode import Rules
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
 
@@ -28,6 +29,7 @@ class RolloutsConfig:
     reporter: Reporter
     folder: Path  # the actor's config and tokenizer
     sampling: Sampling
+    rules: Rules
     schedule: Schedule
     weights: Callable[..., Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
 

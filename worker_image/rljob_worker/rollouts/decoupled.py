@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 from rljob_worker.core.records import Example, Group
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.generation.base import Sampling
-from rljob_worker.modeling.loading import load_tokenizer
 from rljob_worker.rollouts.admission import Admission
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.processes.crew import Crew
@@ -89,9 +89,9 @@ class _FirstRank:
     def __init__(self, config: RolloutsConfig) -> None:
         self._config, spec = config, config.spec
         self._counted: Counter[str] = Counter()
-        tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         # The inner tokenizer decodes alike, and spares the children from importing transformers and torch.
-        self.crew = Crew(config, getattr(tokenizer, "backend_tokenizer", tokenizer))
+        inner = getattr(config.rules.tokenizer, "backend_tokenizer", config.rules.tokenizer)
+        self.crew = Crew(config, config.rules if spec.agent else replace(config.rules, tokenizer=inner))
         self.publisher = Publisher(config, self.crew.publish)
         self.admission = Admission(
             config.schedule,

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from rljob_worker.core.records import Example, Row, Sample, Trace, derive_seed
 from rljob_worker.generation.base import Completion, Request, Sampling
@@ -26,20 +26,44 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Episodes:
-    rewards: RuleRewards
-    tokenizer: Any
+class Rules:
+    """What all of a job's episodes go by."""
+
+    tokenizer: Any  # with the job's chat template
+    end_tokens: tuple[int, ...]
+    context_tokens: int | None
     seed: int
 
+
+class Episodes(Protocol):
+    async def start(self) -> None:
+        """Raises on what can never work."""
+
+    async def run(self, task: Task, generate: Generate) -> tuple[Sample, ...]: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class SingleTurns:
+    rules: Rules
+    rewards: RuleRewards
+
+    async def start(self) -> None:
+        """It needs nothing."""
+
     async def run(self, task: Task, generate: Generate) -> tuple[Sample, ...]:
-        seeds = (derive_seed(self.seed, task.epoch, task.row.id, index) for index in range(task.samples))
+        seeds = (derive_seed(self.rules.seed, task.epoch, task.row.id, index) for index in range(task.samples))
         samples = [
             Sample(
                 traces=(Trace.completing(task.prompt, each.token_ids, each.logprobs, each.versions),),
                 truncated=each.finish == "length",
-                text=self.tokenizer.decode(each.token_ids.tolist(), skip_special_tokens=True),
+                text=self.rules.tokenizer.decode(each.token_ids.tolist(), skip_special_tokens=True),
             )
             for each in await generate([Request(task.prompt, seed, task.sampling) for seed in seeds])
         ]
         scores = await self.rewards.score(task.row, samples)
         return tuple(replace(sample, rewards=score) for sample, score in zip(samples, scores, strict=True))
+
+    async def close(self) -> None:
+        """It holds nothing."""

@@ -10,11 +10,11 @@ from typing import Any
 from rljob_worker.core.records import Example, Group, Sample
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.generation.base import Sampling
-from rljob_worker.modeling.loading import load_tokenizer
 from rljob_worker.rewards.rules import RuleRewards
 from rljob_worker.rollouts.base import RolloutsConfig
-from rljob_worker.rollouts.episode import Episodes, Task
+from rljob_worker.rollouts.episode import Task
 from rljob_worker.rollouts.local import LocalBuiltin, LocalGenerator, LocalServer
+from rljob_worker.rollouts.playing import create_episodes
 from rljob_worker.runtime.pinned_code import pin, pinned
 
 
@@ -28,8 +28,10 @@ class SharedRollouts:
         self._warnings: list[str] = []
         rewards, steps = spec.rewards if self._leads else [], config.schedule.total_steps
         self._rewards = RuleRewards(rewards, config.folder, steps, warn=self._warnings.append)
-        self._tokenizer = load_tokenizer(config.folder, spec.models.actor.trust_remote_code)
         self._events = asyncio.Runner()
+        agent = spec.agent if self._leads else None
+        self._episodes = create_episodes(agent, config.rules, self._rewards, self._warnings.append)
+        self._events.get_loop().run_until_complete(self._episodes.start())
         self._unloaded_step: int | None = None
         self._batches_taken = 0
 
@@ -69,6 +71,7 @@ class SharedRollouts:
 
     def close(self) -> None:
         self._rewards.close()
+        self._events.get_loop().run_until_complete(self._episodes.close())
         self._events.get_loop().run_until_complete(self._local.close())
         self._events.close()
 
@@ -94,5 +97,8 @@ class SharedRollouts:
         async with self._local.awake():
             if self._local.generator is None:
                 return []
-            episodes = Episodes(self._rewards, self._tokenizer, self._config.spec.seed)
-            return await asyncio.gather(*(episodes.run(task, self._local.generator.generate) for task in tasks))
+            groups = asyncio.gather(*(self._episodes.run(task, self._local.generator.generate) for task in tasks))
+            # An agent's episodes have deadlines of their own, so waiting for their tools is no stall.
+            while self._config.spec.agent and not (await asyncio.wait([groups], timeout=1))[0]:
+                self._config.reporter.progress("playing episodes")
+            return await groups

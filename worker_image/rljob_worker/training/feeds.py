@@ -142,15 +142,17 @@ class SampleFeed:
         traces = [trace for sample in samples for trace in sample.traces]
         tokens = sum(sample.length for sample in samples)
         self._scoring.record(groups)
-        if not self._scoring.scored(groups):
+        if not self._scoring.scored(groups) and not all(sample.broken for sample in samples):
             self._context.reporter.warn(
                 "A step had nothing to learn from: every reward gave None for every completion. "
                 "Check the rewards with `rljob score`."
             )
         stats.maximum("staleness", [step - 1 - int(trace.versions.min()) for trace in traces])
         versions = sum(int(trace.versions.sum(dtype=np.int64)) for trace in traces)
-        stats.mean("staleness_mean", ((step - 1) * tokens - versions) / tokens)
-        stats.mean("completion_logprob", sum(float(trace.logprobs.sum(dtype=np.float64)) for trace in traces) / tokens)
+        logprobs = sum(float(trace.logprobs.sum(dtype=np.float64)) for trace in traces)
+        if tokens:  # every episode may have broken before its first
+            stats.mean("staleness_mean", ((step - 1) * tokens - versions) / tokens)
+            stats.mean("completion_logprob", logprobs / tokens)
         stats.mean("equal_rewards_share", [not self._varies(group) for group in groups])
         stats.maximum("epoch", [group.example.epoch for group in groups])
         stats.set({"rows": len(groups), **self._rollouts.metrics()})

@@ -3,14 +3,14 @@
 import base64
 import random
 from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import safetensors.numpy
 
 from rljob_api.spec.monitoring import ReplaySpec
-from rljob_worker.core.records import Example, Group, Sample, Trace, derive_seed
+from rljob_worker.core.records import Episode, Example, Group, Sample, ToolCall, Trace, derive_seed
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.training.hooks import Hook
 
@@ -27,6 +27,7 @@ class ListedSample:
     rewards: dict[str, float | None] = field(default_factory=dict)
     # Unless it is just the prompt and these tokens.
     traces: tuple[Trace, ...] = field(default=(), repr=False, compare=False)
+    episode: Episode | None = None
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,8 @@ class Replay:
         samples = []
         for listed in group.samples:
             lists: list[Any] = [listed.token_ids, listed.logprobs, listed.versions]
-            sample = Sample(listed.traces, listed.truncated, listed.text, listed.rewards)
-            if not listed.traces:
+            sample = Sample(listed.traces, listed.truncated, listed.text, listed.rewards, listed.episode)
+            if not listed.traces and not listed.episode:
                 sample = replace(sample, traces=(Trace.completing(group.prompt_ids, *lists),))
             elif lists != _lists_of(sample):
                 raise self._select.error(
@@ -99,15 +100,17 @@ def _listed(group: Group) -> ListedGroup:
     def listed(sample: Sample) -> ListedSample:
         token_ids, logprobs, versions = _lists_of(sample)
         plain = [trace.ids.tolist() for trace in sample.traces] == [group.prompt_ids + token_ids]
-        traces = () if plain else sample.traces
-        return ListedSample(token_ids, logprobs, versions, sample.truncated, sample.text, sample.rewards, traces)
+        traces = () if plain and not sample.episode else sample.traces
+        rest = sample.truncated, sample.text, sample.rewards, traces, sample.episode
+        return ListedSample(token_ids, logprobs, versions, *rest)
 
     return ListedGroup(group.example, tuple(map(listed, group.samples)))
 
 
 def _saved(sample: Sample) -> dict[str, Any]:
     return vars(sample) | {
-        "traces": [base64.b64encode(safetensors.numpy.save(vars(t))).decode() for t in sample.traces]
+        "traces": [base64.b64encode(safetensors.numpy.save(vars(t))).decode() for t in sample.traces],
+        "episode": asdict(sample.episode) if sample.episode else None,
     }
 
 
@@ -116,4 +119,6 @@ def _loaded(saved: dict[str, Any], example: Example) -> Sample:
         traces = tuple(Trace(**safetensors.numpy.load(base64.b64decode(each))) for each in saved["traces"])
     else:  # release 0.1.0 wrote lists
         traces = (Trace.completing(example.sequences[0].ids, saved["token_ids"], saved["logprobs"], saved["versions"]),)
-    return Sample(traces, saved["truncated"], saved["text"], saved["rewards"])
+    episode = saved.get("episode")
+    episode = episode and Episode(**episode | {"calls": tuple(ToolCall(**call) for call in episode["calls"])})
+    return Sample(traces, saved["truncated"], saved["text"], saved["rewards"], episode)

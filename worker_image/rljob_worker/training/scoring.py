@@ -2,13 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from rljob_worker.core.records import Group, Sample
+from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.core.records import Episode, Group, Sample
 from rljob_worker.replicas.models import Models
 from rljob_worker.rewards.model import score_with_models
 from rljob_worker.rewards.total import total_reward
 from rljob_worker.training.context import Context
+from rljob_worker.training.episode_metrics import record_episodes
+
+
+def episode_fields(episode: Episode) -> dict[str, Any]:
+    problem = {"problem": episode.problem} if episode.problem else {}
+    return {"messages": episode.prompt + episode.messages, "ending": episode.ending, **problem}
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ class Scoring:
         stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
         stats.mean("unscored_share", [self._total(sample) is None for sample in samples])
         for name in sorted({name for sample in samples for name in sample.rewards}):
-            stats.mean(f"reward/{name}", [value for s in samples if (value := s.rewards.get(name)) is not None])
+            values = [sample.rewards.get(name) for sample in samples if not sample.broken]
+            stats.mean(f"reward/{name}", [value for value in values if value is not None])
+        record_episodes(stats, samples)
         stats.total("completion_tokens", lengths)
         stats.mean("completion_length", lengths)
         stats.mean("truncated_share", [sample.truncated for sample in samples])
@@ -57,12 +67,19 @@ class Scoring:
                 "row": row.id,
                 "epoch": group.example.epoch,
                 "group_size": len(group.samples),
-                "versions": [int(sample.versions.min()), int(sample.versions.max())],
+                "versions": [int(sample.versions.min()), int(sample.versions.max())] if sample.length else [],
+                **(episode_fields(sample.episode) if sample.episode else {}),
             }
             for sample in group.samples
         ]
 
+    @cached_property
+    def _summed(self) -> list[RewardSpec]:
+        return self.context.spec.summed_rewards
+
     def _total(self, sample: Sample) -> float | None:
-        total = total_reward(self.context.spec.rewards, sample.rewards)
+        if sample.broken:
+            return None
+        total = total_reward(self._summed, sample.rewards)
         # A rehearsal must try its updates, whatever a reward makes of a random model's text.
         return 0.0 if total is None and self.context.spec.rehearsal else total

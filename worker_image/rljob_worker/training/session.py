@@ -22,6 +22,8 @@ from rljob_worker.replicas.sources import ModelSources
 from rljob_worker.rewards.rules import check_rewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.create import create_rollouts, sampling_of
+from rljob_worker.rollouts.episode import Rules
+from rljob_worker.rollouts.playing import check_agent
 from rljob_worker.runtime.outages import waiting_out_outages
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
@@ -56,7 +58,12 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         check_embeddings(plan, sources, tokenizer, data, ranks, reporter)
         schedule = Schedule(data.train, spec)
         code = code_identity(code_files(spec))
-        check_rewards(spec.rewards, data.first_row)
+        check_rewards(spec.rewards, data.first_row, bool(spec.agent and spec.agent.environments))
+        sampling = sampling_of(spec, folder, tokenizer)
+        rules = Rules(tokenizer, sampling.stop_token_ids, context_tokens, spec.seed)
+        if spec.agent and ranks.is_first:
+            reporter.progress("loading the agent's code")
+            check_agent(spec.agent, rules, reporter.warn)
         context = Context(spec, ranks, reporter, Stats(ranks, reporter.warn), schedule.total_steps)
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
@@ -69,10 +76,8 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         feed: Feed = DataFeed(context, data.train, schedule, dealer)
         evaluation: Evaluation = LossEvaluation(context, data.eval, trainer, dealer)
         if plan.generation:
-            sampling = sampling_of(spec, folder, tokenizer)
-            config = RolloutsConfig(
-                spec, plan.generation, assignment, ranks, reporter, folder, sampling, schedule, models.actor_weights
-            )
+            own = folder, sampling, rules, schedule, models.actor_weights
+            config = RolloutsConfig(spec, plan.generation, assignment, ranks, reporter, *own)
             rollouts = stack.enter_context(closing(create_rollouts(config)))
             scoring = Scoring(context, models)
             replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None

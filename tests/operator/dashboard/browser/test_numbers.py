@@ -91,6 +91,27 @@ def test_groups_in_a_folder_that_does_not_record_their_size(page, served, work):
     expect(footers).to_have_text(["mean reward 0.786", "2 completions, perhaps not all · their mean reward 0.5"])
 
 
+def test_an_episode_is_a_conversation_with_its_trained_turns_marked(page, served, work):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"thing": "hat"}}}
+    messages = [
+        {"role": "user", "content": "Which?"},
+        {"role": "assistant", "content": "", "tool_calls": [call], "trained": True},
+        {"role": "tool", "name": "look", "content": "<b>red</b>"},
+        {"role": "assistant", "content": "Red.", "trained": True},
+    ]
+    line = {"step": 1, "row": 0, "prompt": "Which?", "messages": messages}
+    lines = [
+        line | {"reward": 1, "ending": "answer"},
+        line | {"reward": None, "ending": "broken", "problem": "a crash"},
+    ]
+    write_folder(work / "episodes" / "run", [{"step": 1}], lines)
+    page.goto(f"{served.url}#/jobs/episodes/run/samples")
+    whole, broken = (page.locator(".completion").nth(index) for index in range(2))
+    expect(whole.locator("pre")).to_have_text(["Which?", '→ look {"thing":"hat"}', "<b>red</b>", "Red."])
+    expect(page.locator(".trained pre")).to_have_text(['→ look {"thing":"hat"}', "Red."])
+    expect(broken).to_contain_text("Left out of training: a crash")
+
+
 def test_a_link_never_shows_another_run(page, served, work):
     def write(experiment, reward, uid):
         folder = write_folder(work / experiment / "outputs" / "{grpo}", [{"step": 1, "reward": reward}])

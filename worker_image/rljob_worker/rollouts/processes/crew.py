@@ -11,12 +11,11 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
-from typing import Any
 
 from rljob_worker.core.records import Example, Group
 from rljob_worker.generation.base import Sampling
 from rljob_worker.rollouts.base import RolloutsConfig
-from rljob_worker.rollouts.episode import Task
+from rljob_worker.rollouts.episode import Rules, Task
 from rljob_worker.rollouts.fleet.bookings import Turn
 from rljob_worker.rollouts.fleet.members import Release
 from rljob_worker.rollouts.processes import child
@@ -62,7 +61,7 @@ class _Child:
 
 
 class Crew:
-    def __init__(self, config: RolloutsConfig, tokenizer: Any) -> None:
+    def __init__(self, config: RolloutsConfig, rules: Rules) -> None:
         self._reporter, self._age_ranks = config.reporter, itertools.count()
         self._failure: BaseException | None = None
         spec, count = config.spec, episode_processes(config.spec, usable_cpus())
@@ -74,7 +73,7 @@ class Crew:
         self._listener.start()
         self._keeper.send(child.Setup(keep_fleet, config.assignment, spec))
         for index, player in enumerate(self._players):
-            own = rewards_of_process(spec, index, count), config.folder, tokenizer, config.schedule.total_steps
+            own = rewards_of_process(spec, index, count), config.folder, rules, config.schedule.total_steps
             player.send(EpisodeSetup(run_episodes, config.assignment, spec, *own, pinned()))
 
     def publish(self, release: Release) -> None:

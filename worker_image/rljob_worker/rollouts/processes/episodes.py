@@ -1,19 +1,19 @@
 """A process that runs episodes: it calls the servers, decodes what they sample and has it scored."""
 
 import asyncio
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.core.records import Sample
 from rljob_worker.generation.http import client_session
 from rljob_worker.rewards.rules import RuleRewards
-from rljob_worker.rollouts.episode import Episodes, Task
+from rljob_worker.rollouts.episode import Rules, Task
 from rljob_worker.rollouts.fleet.bookings import Bookings, Turn
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
+from rljob_worker.rollouts.playing import create_episodes
 from rljob_worker.rollouts.processes.child import Parent, Setup
 from rljob_worker.runtime.channel import Channel
 from rljob_worker.runtime.pinned_code import Sources, pin
@@ -23,7 +23,7 @@ from rljob_worker.runtime.pinned_code import Sources, pin
 class EpisodeSetup(Setup):
     rewards: list[RewardSpec]  # with this process's part of their concurrency
     folder: Path
-    tokenizer: Any
+    rules: Rules
     total_steps: int
     code: Sources
 
@@ -42,15 +42,19 @@ class Finished:
 
 async def run_episodes(setup: EpisodeSetup, parent: Parent, siblings: list[Channel]) -> None:
     pin(setup.code)
-    with closing(RuleRewards(setup.rewards, setup.folder, setup.total_steps, warn=parent.warn)) as rewards:
-        async with client_session(setup.spec.generation.timeout_seconds) as session, asyncio.TaskGroup() as tasks:
-            bookings = Bookings(*siblings)
-            fleet, episodes = FleetGenerator(bookings, session), Episodes(rewards, setup.tokenizer, setup.spec.seed)
+    async with AsyncExitStack() as stack:
+        rewards = RuleRewards(setup.rewards, setup.folder, setup.total_steps, warn=parent.warn)
+        episodes = create_episodes(setup.spec.agent, setup.rules, stack.enter_context(closing(rewards)), parent.warn)
+        stack.push_async_callback(episodes.close)
+        session = await stack.enter_async_context(client_session(setup.spec.generation.timeout_seconds))
+        fleet = FleetGenerator(bookings := Bookings(*siblings), session)
 
-            async def play(run: Run) -> None:
-                parent.send(Finished(run.turn, await episodes.run(run.task, partial(fleet.generate, run.turn))))
+        async def play(run: Run) -> None:
+            parent.send(Finished(run.turn, await episodes.run(run.task, partial(fleet.generate, run.turn))))
 
+        async with asyncio.TaskGroup() as tasks:
             tasks.create_task(bookings.run())
             tasks.create_task(parent.report(lambda: {"resent_requests": fleet.resent}))
+            await episodes.start()
             while True:
                 tasks.create_task(play(await parent.receive()))

@@ -17,6 +17,8 @@ def episode_processes(spec: RLJobSpec, cpus: int) -> int:
     rows = spec.batch_size * (spec.algorithm.max_staleness + 1)
     samples = rows * spec.algorithm.samples_per_prompt
     needed = math.ceil(max(samples / _SAMPLES_EACH, samples * spec.sampling.max_new_tokens / _TOKENS_EACH))
+    if spec.agent:
+        needed = max(needed, math.ceil(samples / spec.agent.concurrency))
     return min(needed, rows, cpus, *filter(None, map(_concurrency, spec.rewards)))
 
 

@@ -18,6 +18,7 @@ def code_files(spec: RLJobSpec) -> list[Path]:
         *(reward.function for reward in spec.rewards),
         *(spec.hooks.before_step, spec.hooks.after_step, spec.evaluation.post_process),
         spec.replay.select if spec.replay else None,
+        *(spec.agent.code if spec.agent else ()),
     ]
     everywhere = [Path(), *map(Path, sys.path)]
     own_roots = [root for root in everywhere if not _is_installed(root)]

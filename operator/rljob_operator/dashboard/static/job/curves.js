@@ -22,6 +22,7 @@ function standardCharts(curves) {
     ["Accuracy", [line("accuracy")]],
     ["KL divergence", [line("kl")]],
     ["Completion length", [line("completion_length")]],
+    ["In an episode", ["turns", "calls", "errors"].map((name) => line(`agent/${name}`, name))],
     ["Tokens per second", [rateOf(curves, "tokens", "trained"), rateOf(curves, "completion_tokens", "generated")]],
     ["Gradient norm", [line("grad_norm")]],
     ["Staleness", stale ? [line("staleness", "oldest"), line("staleness_mean", "mean")] : []],

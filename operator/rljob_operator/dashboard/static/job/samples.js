@@ -6,6 +6,7 @@ import { Empty, Loaded } from "../parts.js";
 import { setQuery } from "../router.js";
 
 const MAX_SHOWN = 256;
+const ENDINGS = { maxTurns: "out of turns", broken: "broken" };
 
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? ""));
 
@@ -70,6 +71,19 @@ function Text({ value }) {
   return value.map((turn) => html`<small>${asText(turn?.role)}</small><pre>${asText(turn?.content ?? turn)}</pre>`);
 }
 
+/** An agent's episode. The model's own turns, which are what is trained, have a bar. */
+function Conversation({ line }) {
+  const turns = line.messages.map((turn, index) => html`
+    ${turn?.sequence !== line.messages[index - 1]?.sequence && html`<p class="muted">Sequence ${(turn?.sequence ?? 0) + 1}</p>`}
+    <div class=${turn?.trained && !line.problem ? "turn trained" : "turn"}>
+      <small>${[turn?.role, turn?.name, turn?.trained && !line.problem && "trained"].filter(Boolean).map(asText).join(" · ")}</small>
+      ${turn?.reasoning_content && html`<pre class="muted">${asText(turn.reasoning_content)}</pre>`}
+      ${turn?.content && html`<pre>${asText(turn.content)}</pre>`}
+      ${[turn?.tool_calls ?? []].flat().map((call) => html`<pre>→ ${asText(call?.function?.name)} ${asText(call?.function?.arguments)}</pre>`)}
+    </div>`);
+  return html`${turns}${line.problem && html`<p class="muted">Left out of training: ${asText(line.problem)}</p>`}`;
+}
+
 function Group({ lines, size, scale: [low, high] }) {
   const { prompt, source, row } = lines[0];
   const rewards = lines.map((line) => line.reward).filter(Number.isFinite);
@@ -94,8 +108,11 @@ function Group({ lines, size, scale: [low, high] }) {
                 <progress class=${whole && line.reward != null && line.reward > mean ? "good" : "quiet"} aria-hidden="true"
                   value=${high > low && line.reward != null ? (line.reward - low) / (high - low) : 0} max="1" />
                 ${line.truncated && html`<small>cut off</small>`}
+                ${ENDINGS[line.ending] && html`<small>${ENDINGS[line.ending]}</small>`}
               </header>
-              <div class="text" tabindex="0"><${Text} value=${line.completion} /></div>
+              <div class="text" tabindex="0">
+                ${Array.isArray(line.messages) ? html`<${Conversation} line=${line} />` : html`<${Text} value=${line.completion} />`}
+              </div>
               ${(parts.length > 1 || parts.some(([name]) => failed(name))) && html`
                 <footer>${parts.map(([name, value]) => `${name} ${failed(name) ? "failed" : number(value)}`).join(" · ")}</footer>`}
             </li>`;
