@@ -23,11 +23,13 @@ TEMPLATE = (
 )
 # A token for each stretch that never varies, so that a few updates teach it.
 _WORDS = ["<think>", "</think>", "<tool_call>", '{"name": "step", "arguments": {"n": ', "}}", "</tool_call>"]
+_UPDATES = 150
 
 
 @functools.cache
 def _trained():
     folder = tempfile.TemporaryDirectory(prefix="rljob-test-")
+    torch.manual_seed(0)
     tokenizer, chance = tiny_tokenizer(), random.Random(0)
     tokenizer.add_tokens(_WORDS)
     tokenizer.chat_template = TEMPLATE
@@ -35,19 +37,23 @@ def _trained():
                max_position_embeddings=4096)  # fmt: skip
     tokenizer.save_pretrained(folder.name)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder.name)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = torch.optim.AdamW(model.parameters())
     length = len(tokenizer.encode(_turn(chance), add_special_tokens=False))
-    for _ in range(120):
-        size = chance.randrange(1, 60)
-        texts = ["".join(chance.choices(string.printable, k=size)) for _ in range(8)]
-        ids = [tokenizer.encode(f"{text.replace('}', ')')}<|turn|>assistant\n{_turn(chance)}") for text in texts]
-        inputs = torch.tensor(ids)
+    for step in range(_UPDATES):
+        optimizer.param_groups[0]["lr"] = 5e-3 * (1 - step / _UPDATES)
+        size, turns = chance.randrange(1, 20), chance.randrange(4)
+        inputs = torch.tensor([tokenizer.encode(_conversation(chance, size, turns)) for _ in range(4)])
         model(inputs, labels=inputs.index_fill(1, torch.arange(inputs.shape[1] - length), -100)).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder.name)
     return folder
+
+
+def _conversation(chance, size, turns):
+    texts = ("".join(chance.choices(string.ascii_letters + string.digits + " .;:", k=size)) for _ in range(turns + 1))
+    return "\n".join(f"<|turn|>tool\n{text}</s>\n<|turn|>assistant\n{_turn(chance)}" for text in texts)
 
 
 def _turn(chance):
@@ -68,7 +74,7 @@ def agent_spec(folder, agent, **fields):
         "agent": {"maxTurns": 4} | agent,
         "models": {"actor": {"path": str(model), "optimizer": {"learningRate": 1e-4}}},
         "data": {"train": [{"path": rows}]},
-        "sampling": {"maxNewTokens": 16, "temperature": 0.7},
+        "sampling": {"maxNewTokens": 16, "temperature": 0.5},
         "logging": {"samplesPerStep": 64},
         "batchSize": 2,
         "steps": 2,
