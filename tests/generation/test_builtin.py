@@ -21,9 +21,9 @@ SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_token_ids=tuple(ran
 PROMPTS = [(40, 41, 42, 43, 44, 45, 46), (50,), (60, 61, 62), tuple(range(70, 90))]
 
 
-def make_decoder(folder, cache_tokens=4096, group=None):
+def make_decoder(folder, cache_tokens=4096, group=None, prefill_tokens=16):
     model = GenerationModel(load_config(folder), torch.float32, torch.device("cpu"), group)
-    decoder = Decoder(model, tiny_tokenizer(), cache_tokens, prefill_tokens=16)
+    decoder = Decoder(model, tiny_tokenizer(), cache_tokens, prefill_tokens)
     decoder.load_weights(named_weights(plain_model(folder)), 0)
     return decoder
 
@@ -107,7 +107,7 @@ def test_an_interrupted_request_goes_on_as_if_unbroken(folder):
     rest = asyncio.run(BuiltinGenerator(decoder).generate(again))
 
     assert [(part.finish, len(part.token_ids)) for part in partial] == [("interrupted", 4)] * 4
-    joined = [part.token_ids + more.token_ids for part, more in zip(partial, rest, strict=True)]
+    joined = [list(part.token_ids + more.token_ids) for part, more in zip(partial, rest, strict=True)]
     assert [joined] == token_ids(generate(decoder, PROMPTS[:1], endless))
 
 

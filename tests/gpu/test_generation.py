@@ -9,6 +9,7 @@ from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.loading import named_weights
 from tests.engines.cases import TEMPERATURE, WANTS, Case, batch_of, loss_of, step_groups
 from tests.generation.test_builtin import PROMPTS, SAMPLING, assert_logprobs_are_plain, generate
+from tests.generation.test_prefixes import assert_plain, play_all, tokens
 from tests.gpu.generating import gpu_decoder
 from tests.support.tiny import completed, plain_model, tiny_model
 
@@ -25,6 +26,14 @@ def test_logprobs_equal_the_plain_models(tmp_path, gpu, architecture, settings):
     groups = generate(gpu_decoder(tiny_model(tmp_path, architecture, **settings), gpu, cache_tokens=1024))
     assert {completion.finish for group in groups for completion in group} == {"stop", "length"}
     assert_logprobs_are_plain(tmp_path, groups, tolerance=TOLERANCE)
+
+
+@pytest.mark.parametrize("window", [None, 12])
+def test_turns_on_a_kept_prefix_equal_the_plain_models(tmp_path, gpu, window):
+    decoder = gpu_decoder(tiny_model(tmp_path, "mistral", sliding_window=window), gpu)
+    turns = play_all(decoder, [tokens(70, 0)] * 3 + [tokens(9, 1)], turns=4, pause=7)
+    assert decoder.prefilled_tokens < 70 + 9 + len(turns) * 10
+    assert_plain(tmp_path, turns, TOLERANCE)
 
 
 @pytest.mark.parametrize("unload", [False, True])

@@ -8,6 +8,7 @@ from rljob_worker.generation.base import Request, Sampling
 from rljob_worker.modeling.loading import named_weights
 from tests.algorithms.steps import rollouts_of, step_spec, train_step
 from tests.engines.cases import Case
+from tests.generation.test_prefixes import after, ask
 from tests.gpu.generating import gpu_decoder
 from tests.support.tiny import plain_model, tiny_model
 
@@ -73,3 +74,15 @@ def test_a_token_takes_one_graph_and_one_wait_whatever_the_lengths(tmp_path, gpu
     assert 1 <= len(first.graphs) <= 4 and second.graphs == []
     assert tokens == len(second.waits) == names.count("graph") == 39
     assert "_flash_attention_forward" not in names and not {"sort", "topk"}.intersection(names)
+
+
+def test_later_turns_are_read_together_with_one_wait(tmp_path, gpu, counting):
+    decoder = gpu_decoder(tiny_model(tmp_path, layers=1), gpu)
+    for _ in ("in which each compiled variant is checked", "counted"):
+        decoder.interrupt()
+        prompts = [after(ask(decoder, [token] * 40)[0]) for token in range(4)]
+        for ticket, prompt in enumerate(prompts):
+            decoder.submit(ticket, [Request(prompt, 0, Sampling(1), keep=True)])
+        with counting() as costs:
+            assert len(decoder.step()) == 4
+    assert len(costs.waits) == [name for name, *_ in costs.launches].count("_flash_attention_forward") == 1

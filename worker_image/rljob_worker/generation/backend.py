@@ -40,6 +40,7 @@ class BackendFailed(Exception):
 
 class Backend(Generator, Protocol):
     warnings: tuple[str, ...]  # for the job's status
+    prefilled_tokens: int | None  # None if it does not tell
 
     async def load(self, folder: Path, step: int) -> None:
         """Takes a version's weights and forgets all that it cached. Nothing is running. The first call starts it."""

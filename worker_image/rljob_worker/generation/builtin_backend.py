@@ -20,6 +20,7 @@ class BuiltinBackend:
     def __init__(self, config: BackendConfig, scratch: str) -> None:
         self._on_progress = config.on_progress
         self.warnings: tuple[str, ...] = ()
+        self.prefilled_tokens: int | None = 0
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._listener: asyncio.Task[None] | None = None
@@ -82,7 +83,8 @@ class BuiltinBackend:
                 if isinstance(message, str):
                     self.warnings += (message,)
                     continue
-                for ticket, answer in message.items():
+                self.prefilled_tokens, answers = message
+                for ticket, answer in answers.items():
                     if ticket in self._answers and not self._answers[ticket].done():
                         self._answers[ticket].set_result(answer)
             self._failure = message

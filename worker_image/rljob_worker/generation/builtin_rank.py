@@ -85,4 +85,4 @@ class _Rank:
     def _answer(self, answers: dict[int, Any]) -> None:
         self._running -= answers.keys()
         if self._ranks.is_first:
-            self._server.send(answers)
+            self._server.send((self._decoder.prefilled_tokens if self._loaded else 0, answers))

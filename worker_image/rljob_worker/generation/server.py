@@ -133,4 +133,6 @@ class _Metrics(Collector):
         yield GaugeMetricFamily(name("running_samples"), "Samples that are running or queued.", service.running)
         yield GaugeMetricFamily(name("weights_step"), "The step of the weights in service, or -1.", step)
         yield CounterMetricFamily(name("tokens"), "Tokens returned to the trainer.", service.tokens_generated)
+        if (prefilled := service.tokens_prefilled) is not None:
+            yield CounterMetricFamily(name("prefilled_tokens"), "Prompt tokens that were not in the cache.", prefilled)
         yield CounterMetricFamily(name("weight_bytes"), "Weights sent to other servers.", service.staging.bytes_sent)

@@ -59,6 +59,10 @@ class Service:
         self._steady.set()
         self._failure: Exception | None = None
 
+    @property
+    def tokens_prefilled(self) -> int | None:
+        return self._backend.prefilled_tokens
+
     async def fetch(self, call: Fetch) -> None:
         async with self._changing:
             self._refuse_abandoned(call.version)

@@ -38,6 +38,12 @@ class Segments:
         return output
 
 
+def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: Parts, scale: float) -> Tensor:
+    """One pass, with no gradient."""
+    output: Tensor = _forward(query.to(value.dtype), key, value, parts, scale)[0]
+    return output
+
+
 class _OverTree(torch.autograd.Function):
     """A softmax over all of a query's keys is a mixture of the passes', weighted by their denominators.
 

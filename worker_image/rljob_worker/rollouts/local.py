@@ -18,6 +18,7 @@ from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Generator
 from rljob_worker.generation.builtin.create import create_decoder
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
+from rljob_worker.generation.builtin.lockstep import Leader, follow
 from rljob_worker.generation.external.backend import ExternalBackend
 from rljob_worker.modeling.loading import compute_dtype, load_config
 from rljob_worker.rollouts.base import RolloutsConfig
@@ -44,7 +45,7 @@ class LocalGenerator(Protocol):
 
 
 class LocalBuiltin:
-    """The ranks of a tensor group all run it, and sample the same tokens. Unless it is small, it sleeps empty."""
+    """A tensor group's first rank takes the requests, and the others follow it. Unless it is small, it sleeps empty."""
 
     _step: int
 
@@ -56,8 +57,14 @@ class LocalBuiltin:
             config.spec, make_plan(config.spec), _sizes(config), gpu_bytes(config.ranks.device)
         )
         self._decoder = create_decoder(config.spec, config.folder, config.ranks.device, tensor_group)
-        on_step = partial(config.reporter.progress, "generating")
-        self.generator: Generator | None = BuiltinGenerator(self._decoder, on_step=on_step)
+        self._on_step = partial(config.reporter.progress, "generating")
+        # Always gloo, so that waiting for a tool never holds a GPU.
+        self._control = dist.new_subgroups(size, timeout=TIMEOUT, backend="gloo")[0] if size > 1 else None
+        leads = config.ranks.rank % size == 0
+        self._leader = Leader(self._decoder, self._control) if leads and self._control else None
+        self.generator: Generator | None = (
+            BuiltinGenerator(self._leader or self._decoder, self._on_step) if leads else None
+        )
 
     def take_weights(self, step: int) -> None:
         self._step = step
@@ -66,6 +73,10 @@ class LocalBuiltin:
     async def awake(self) -> AsyncIterator[None]:
         self._decoder.load_weights(self._weights(self._decoder.wants_adapters_apart), self._step)
         yield
+        if self._leader:
+            self._leader.dismiss()
+        elif self._control:
+            follow(self._decoder, self._control, self._on_step)
         if self._decoder.nbytes > self._may_keep:
             self._decoder.unload()
 

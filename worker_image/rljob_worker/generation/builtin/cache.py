@@ -1,13 +1,14 @@
 """The pages' keys and values, and attention that adds to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from rljob_worker.modeling.attention import Segments
+from rljob_worker.modeling.attention import Segments, attend_in_parts
 from rljob_worker.modeling.cached_attention import attend_to_cache
 from rljob_worker.modeling.extents import Extents
+from rljob_worker.modeling.passes import Parts
 
 
 class Cache:
@@ -44,6 +45,30 @@ class Prefill:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         self.cache.write(layer, self.slots, key[self.sources], value[self.sources])
         return self.segments.attend(layer, query, key, value, scale, window)
+
+
+@dataclass(frozen=True)
+class Continue:
+    """Attention of sequences' last tokens, over those and the earlier ones in the cache.
+
+    It writes before it reads, so a sequence may start with tokens that another one brings in the same pass.
+    """
+
+    cache: Cache
+    slots: Tensor  # of the new tokens
+    copies: Tensor  # a row of slots to fill, and a row of their sources
+    seen: Tensor  # the slots of all tokens, sequence by sequence
+    new_lengths: list[int]
+    lengths: list[int]
+    _parts: dict[int | None, Parts] = field(default_factory=dict)
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if window not in self._parts:
+            self._parts[window] = Parts(self.new_lengths, self.lengths, True, window, value.device)
+        stored = self.cache.write(layer, self.slots, key, value)
+        stored.index_copy_(2, self.copies[0], stored.index_select(2, self.copies[1]))
+        keys, values = stored.index_select(2, self.seen).transpose(1, 2)
+        return attend_in_parts(query, keys, values, self._parts[window], scale)
 
 
 class Decode:

@@ -21,6 +21,7 @@ from rljob_worker.runtime.devices import upload
 log = logging.getLogger(__name__)
 
 _MAX_RUNNING = 512
+_KNOWN_PER_READ = 16  # so many cached tokens take about the memory of one that is read: one layer's keys are gathered
 
 
 class Decoder:
@@ -29,6 +30,7 @@ class Decoder:
     def __init__(self, model: GenerationModel, tokenizer: Any, cache_tokens: int, prefill_tokens: int) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens
+        self.prefilled_tokens = 0  # all that it has read other than by decoding
         self._version = 0
         self._tickets: dict[int, list[Sequence]] = {}
         self._waiting: deque[list[Sequence]] = deque()
@@ -64,7 +66,7 @@ class Decoder:
         if not requests:
             raise ValueError("there are no requests")
         self._tickets[ticket] = [self._sequence(ticket, request) for request in requests]
-        self._waiting.append(list(self._tickets[ticket]))
+        self._waiting += _groups(self._tickets[ticket])
 
     def cancel(self, ticket: int) -> None:
         self._tickets.pop(ticket, None)
@@ -90,8 +92,9 @@ class Decoder:
         return {ticket: [sequence.completion for sequence in self._tickets.pop(ticket)] for ticket in done}
 
     def _start_over(self) -> None:
-        self._waiting = deque(left for group in self._tickets.values() if (left := [s for s in group if not s.ended]))
+        self._waiting = deque(chain.from_iterable(map(_groups, self._tickets.values())))
         self._remove(list(self._running))
+        self._runner.forget()
 
     def _new_runner(self) -> Runner:
         return (BatchedRunner if self._model.packs else PlainRunner)(self._model, self._cache_tokens)
@@ -128,6 +131,8 @@ class Decoder:
         size = 0
         for group in groups:
             tokens = len(group[0].request.prompt) + sum(len(s.tokens) - len(s.request.prompt) for s in group)
+            known = self._runner.known(group)
+            tokens += known * len(group) // _KNOWN_PER_READ - known
             if not chunks or size + tokens > self._prefill_tokens:
                 chunks.append([])
                 size = 0
@@ -136,7 +141,9 @@ class Decoder:
         for chunk in chunks:
             sequences = [sequence for group in chunk for sequence in group]
             self._running += sequences
-            self._extend(sequences, self._runner.prefill(chunk))
+            logits, count = self._runner.prefill(chunk)
+            self.prefilled_tokens += count
+            self._extend(sequences, logits)
 
     def _extend(self, sequences: list[Sequence], logits: Tensor) -> None:
         by_sampling: dict[tuple[float, ...], list[int]] = {}
@@ -167,3 +174,10 @@ class Decoder:
         for sequence in sequences:
             self._running.remove(sequence)
             self._runner.release(sequence)
+
+
+def _groups(sequences: list[Sequence]) -> list[list[Sequence]]:
+    """The unfinished ones. Those to keep go alone, and find what they have in common in the cache."""
+    left = [sequence for sequence in sequences if not sequence.ended]
+    groups = [*([s] for s in left if s.request.keep), [s for s in left if not s.request.keep]]
+    return [group for group in groups if group]

@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.generation.builtin.decoder import Decoder
+from rljob_worker.generation.builtin.lockstep import Leader
 
 
 class BuiltinGenerator:
     """Decodes on the event loop while any request waits: a second thread would bring a second OpenMP pool."""
 
-    def __init__(self, decoder: Decoder, on_step: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, decoder: Decoder | Leader, on_step: Callable[[], None] = lambda: None) -> None:
         self._decoder, self._on_step = decoder, on_step
         self._tickets = itertools.count()
         self._replies: dict[int, asyncio.Future[list[Completion]]] = {}

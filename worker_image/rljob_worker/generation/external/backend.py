@@ -31,6 +31,7 @@ class ExternalBackend:
     _session: aiohttp.ClientSession
     _limits: ModelLimits
     warnings: tuple[str, ...] = ()
+    prefilled_tokens: int | None = None
 
     def __init__(self, config: BackendConfig) -> None:
         self._config = config
