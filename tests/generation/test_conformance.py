@@ -44,9 +44,9 @@ class Rig:
         return running.result()
 
     @torch.no_grad()
-    def assert_logprobs(self, completion, temperature=1.0):
+    def assert_logprobs(self, completion, temperature=1.0, prompt=PROMPT):
         """Each token's is that of the version it names."""
-        sequence, versions = completed(PROMPT, completion.token_ids), torch.tensor(completion.versions)
+        sequence, versions = completed(prompt, completion.token_ids), torch.tensor(completion.versions)
         for step in set(completion.versions):
             expected = plain_logprobs(self.models[step], sequence, temperature)[versions == step]
             torch.testing.assert_close(torch.tensor(completion.logprobs)[versions == step], expected, atol=1e-4, rtol=0)
@@ -88,6 +88,17 @@ def test_logprobs_are_after_temperature_and_before_truncation(rig, sampling):
             assert completion.versions == [max(rig.models)] * 12
             rig.assert_logprobs(completion, sampling.get("temperature", 1.0))
         rig.update()
+
+
+def test_turns_on_a_kept_prefix_have_the_weights_in_service(rig):
+    prompt, turn = list(PROMPT), rig.fleet.new_turn()
+    for number in range(6):
+        (completion,) = rig.result(rig.fleet.start([Request(prompt, 0, Sampling(12), keep=True)], turn))
+        assert completion.versions == [max(rig.models)] * 12
+        rig.assert_logprobs(completion, prompt=prompt)
+        prompt = [*prompt, *completion.token_ids, *PROMPT[: 9 * number]]
+        if number == 3:
+            rig.update()
 
 
 def test_top_k_and_top_p_keep_to_the_likeliest_tokens(rig):

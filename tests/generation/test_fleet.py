@@ -1,5 +1,6 @@
 """Real servers with the built-in generator, and what can go wrong between them and the trainer."""
 
+import asyncio
 import signal
 import socket
 import threading
@@ -23,7 +24,10 @@ from rljob_worker.generation.messages import (
     from_body,
     to_body,
 )
+from rljob_worker.rollouts.fleet import dispatch
+from rljob_worker.rollouts.fleet.bookings import Booked, Bookings, Turn
 from rljob_worker.rollouts.fleet.members import FAN_OUT
+from rljob_worker.runtime.channel import Channel, Link
 from tests.support.cluster.processes import free_ports
 from tests.support.cluster.waiting import wait_for
 from tests.support.servers.running import TOKENS, Fleet, Server, server_spec
@@ -207,6 +211,82 @@ def test_an_interrupted_group_goes_on_before_those_that_came_after_it(start, mod
     assert newer.result(120)[0].versions == [1] * 5
     assert older.result(120)[-1].versions == [1] * 30
     assert finished[0] is older
+
+
+class Episode:
+    def __init__(self, fleet, first_token):
+        self._fleet, self._turn, self.tokens = fleet, fleet.new_turn(), [first_token] * 30
+
+    def start_turn(self):
+        return self._fleet.start([Request(self.tokens, 0, Sampling(5), keep=True)], self._turn)
+
+    def take_turn(self):
+        self.tokens = [*self.tokens, *self.start_turn().result(120)[0].token_ids, 7, 8]
+
+
+def prefilled(servers):
+    return [server.metric("prefilled_tokens_total") for server in servers]
+
+
+def test_an_episodes_turns_go_to_the_server_that_keeps_its_tokens(start):
+    fleet, *servers = start(2)
+    episodes = [Episode(fleet, token) for token in range(4)]
+    for episode in episodes + episodes[::-1] + episodes:
+        episode.take_turn()
+    assert prefilled(servers) == [2 * (30 + 3 + 3)] * 2
+
+    for server in servers:
+        rank_of(server).suspend()
+    running = [episodes[0].start_turn() for _ in range(3)]  # although the other server is idle
+    wait_for(lambda: sum(server.metric("running_samples") for server in servers) == 3, "the requests to arrive")
+    home = busy_one(servers)
+    assert home.metric("running_samples") == 3
+
+    (other,) = set(servers) - {home}
+    rank_of(other).resume()
+    home.signal(signal.SIGKILL)
+    assert len({tuple(each.result(120)[0].token_ids) for each in running}) == 1
+    episodes[0].take_turn()
+    (before,) = prefilled([other])
+    episodes[0].take_turn()
+    assert prefilled([other]) == [before + 3]
+
+
+def test_only_the_groups_that_asked_last_are_remembered(start, monkeypatch):
+    monkeypatch.setattr(dispatch, "MAX_HOMES", 2)
+    fleet, *servers = start(2)
+    first, second, third = (Episode(fleet, token) for token in range(3))
+    for episode in (first, second, first, third, first):
+        episode.take_turn()
+    assert sum(prefilled(servers)) == 3 * 30 + 2 * 3
+    assert list(fleet.dispatcher._homes) == [2, 0]
+
+
+@pytest.mark.parametrize("answered", [False, True])
+def test_a_cancelled_call_gives_its_server_back(answered):
+    async def run(ours, theirs):
+        bookings = Bookings(ours)
+
+        async def book():
+            async with bookings.server_for(Turn(0, (0, 0)), 1, keep=True):
+                await asyncio.Event().wait()
+
+        booking = asyncio.create_task(book())
+        booked = Booked((await theirs.receive()).number, "server", (0, 0))
+        if answered:  # but it has not woken up yet
+            bookings._waiting.pop(booked.number).set_result(booked)
+        else:
+            theirs.send(booked)
+        booking.cancel()
+        listening = asyncio.create_task(bookings.run())
+        assert await asyncio.wait_for(theirs.receive(), 60) == booked
+        listening.cancel()
+
+    async def with_channels():
+        with ExitStack() as stack:
+            await run(*(stack.enter_context(closing(Channel(link))) for link in Link.pair()))
+
+    asyncio.run(with_channels())
 
 
 class Lossy:

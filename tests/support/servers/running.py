@@ -142,17 +142,20 @@ class Fleet:
     def publish(self, release):
         self._loop.call_soon_threadsafe(self.members.publish, release)
 
-    def start(self, requests):
+    def new_turn(self):
+        return Turn(next(self._age_ranks), Version(0, 0))
+
+    def start(self, requests, turn=None):
         """A future of their completions, with lists for their arrays."""
 
         async def generate(turn):
             completions = await self.generator.generate(turn, requests)
             return list(map(listed, completions))
 
-        return self._submit(generate(Turn(next(self._age_ranks), Version(0, 0))))
+        return self._submit(generate(turn or self.new_turn()))
 
-    def generate(self, requests):
-        return self.start(requests).result(DEADLINE)
+    def generate(self, requests, turn=None):
+        return self.start(requests, turn).result(DEADLINE)
 
     def close(self):
         self._submit(self._close()).result()
@@ -170,7 +173,8 @@ class Fleet:
         session = await self._stack.enter_async_context(client_session(timeout))
         self.members = Members(addresses, self.address, session, self.warnings.append)
         ours, theirs = (self._stack.enter_context(closing(Channel(link))) for link in Link.pair())
-        dispatcher, bookings = Dispatcher(self.members), Bookings(ours)
+        dispatcher = self.dispatcher = Dispatcher(self.members)
+        bookings = Bookings(ours)
         self.generator = FleetGenerator(bookings, session)
         work = self.members.run(), dispatcher.run(), answer_bookings(theirs, dispatcher, self.members), bookings.run()
         self._running = list(map(asyncio.create_task, work))

@@ -14,7 +14,7 @@ from rljob_worker.weights.staging import Version
 
 @dataclass(frozen=True)
 class Turn:
-    age_rank: int  # lower ones go first
+    age_rank: int  # lower ones go first; each group has its own
     oldest: Version  # the weights that it may sample from
 
 
@@ -23,6 +23,7 @@ class _Asked:
     number: int
     turn: Turn
     samples: int
+    keep: bool
 
 
 @dataclass
@@ -51,15 +52,16 @@ class Bookings:
                 waiting.set_result(booked)
 
     @asynccontextmanager
-    async def server_for(self, turn: Turn, samples: int) -> AsyncIterator[Booked]:
+    async def server_for(self, turn: Turn, samples: int, keep: bool) -> AsyncIterator[Booked]:
         number = next(self._numbers)
-        self._waiting[number] = asyncio.get_running_loop().create_future()
-        self._channel.send(_Asked(number, turn, samples))
-        booked = await self._waiting[number]
+        waiting = self._waiting[number] = asyncio.get_running_loop().create_future()
+        self._channel.send(_Asked(number, turn, samples, keep))
         try:
-            yield booked
+            yield await waiting
         finally:
-            self._channel.send(booked)
+            # Also if the caller was cancelled between the answer and its waking up.
+            if waiting.done() and not waiting.cancelled():
+                self._channel.send(waiting.result())
 
 
 async def answer_bookings(channel: Channel, dispatcher: Dispatcher, members: Members) -> None:
@@ -67,7 +69,8 @@ async def answer_bookings(channel: Channel, dispatcher: Dispatcher, members: Mem
     returns: dict[int, asyncio.Future[Booked]] = {}
 
     async def hold(asked: _Asked) -> None:
-        async with dispatcher.server_for(asked.turn.age_rank, asked.samples, asked.turn.oldest) as (server, version):
+        turn = asked.turn
+        async with dispatcher.server_for(turn.age_rank, asked.samples, turn.oldest, asked.keep) as (server, version):
             returns[asked.number] = asyncio.get_running_loop().create_future()
             channel.send(Booked(asked.number, server.address, version))
             if fault := (await returns[asked.number]).fault:

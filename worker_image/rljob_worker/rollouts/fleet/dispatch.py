@@ -1,7 +1,8 @@
-"""Which server a group's requests go to, and when: the oldest group first, to the least loaded server."""
+"""Which server a group's requests go to, and when: the oldest group first, to its own or the least loaded server."""
 
 import asyncio
 import heapq
+from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from rljob_worker.weights.staging import Version
 
 # Past this many samples on every server, work stays here, where a server that joins later can get it.
 MAX_LOAD = 512
+# Nobody says when a group is over, so the servers of this many are remembered: those that asked last.
+MAX_HOMES = 1 << 16
 
 
 @dataclass(order=True)
@@ -19,6 +22,7 @@ class _Booking:
     age_rank: int
     samples: int = field(compare=False)
     oldest: Version = field(compare=False)
+    keep: bool = field(compare=False)
     granted: asyncio.Future[tuple[RemoteServer, Version]] = field(compare=False)
     server: RemoteServer | None = field(default=None, compare=False)
 
@@ -30,6 +34,7 @@ class Dispatcher:
         self._members = members
         self._unplaced: list[_Booking] = []  # a heap
         self._placed: list[tuple[_Booking, RemoteServer, Version]] = []  # until their server has that version
+        self._homes: OrderedDict[int, str] = OrderedDict()  # by age rank, the address that keeps a group's tokens
 
     async def run(self) -> None:
         while True:
@@ -39,13 +44,14 @@ class Dispatcher:
 
     @asynccontextmanager
     async def server_for(
-        self, age_rank: int, samples: int, oldest: Version
+        self, age_rank: int, samples: int, oldest: Version, keep: bool
     ) -> AsyncIterator[tuple[RemoteServer, Version]]:
         """An interrupted group keeps its rank: the trainer needs it before those that the update let in.
 
-        A group waits until its `oldest` version is published, and those after it wait with it.
+        A group waits until its `oldest` version is published, and those after it wait with it. Once it has asked
+        a server to `keep` its tokens, it goes back to that one, whatever the load.
         """
-        booking = _Booking(age_rank, samples, oldest, asyncio.get_running_loop().create_future())
+        booking = _Booking(age_rank, samples, oldest, keep, asyncio.get_running_loop().create_future())
         heapq.heappush(self._unplaced, booking)
         self._members.changed()
         try:
@@ -60,16 +66,29 @@ class Dispatcher:
             if server not in self._members:
                 heapq.heappush(self._unplaced, booking)
         self._placed = [entry for entry in self._placed if entry[1] in self._members]
-        servers, release = self._members.started(), self._members.release
+        servers, release = {server.address: server for server in self._members.started()}, self._members.release
         while self._unplaced and servers and release and self._unplaced[0].oldest <= release.version:
-            server = min(servers, key=lambda each: each.load)
-            if server.load >= MAX_LOAD:
-                return
+            if (home := self._homes.get(self._unplaced[0].age_rank)) and home in servers:
+                server = servers[home]
+            else:
+                # Episodes that wait for their tools are no load, so servers that look alike take turns.
+                server = min(servers.values(), key=lambda each: (each.load, each.newest_kept))
+                if server.load >= MAX_LOAD:
+                    return
             booking = heapq.heappop(self._unplaced)
             if not booking.granted.cancelled():
                 booking.server = server
                 server.load += booking.samples
                 self._placed.append((booking, server, release.version))
+                if booking.keep:
+                    self._note_home(booking.age_rank, server)
+
+    def _note_home(self, age_rank: int, server: RemoteServer) -> None:
+        server.newest_kept = max(server.newest_kept, age_rank)
+        self._homes[age_rank] = server.address
+        self._homes.move_to_end(age_rank)
+        if len(self._homes) > MAX_HOMES:
+            self._homes.popitem(last=False)
 
     def _grant(self) -> None:
         waiting, self._placed = sorted(self._placed, key=lambda entry: entry[0]), []

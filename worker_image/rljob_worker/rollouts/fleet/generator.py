@@ -42,7 +42,8 @@ class FleetGenerator:
         return completions
 
     async def _send(self, turn: Turn, requests: list[Request]) -> list[Completion]:
-        async with self._bookings.server_for(turn, len(requests)) as booked:
+        keep = any(request.keep for request in requests)
+        async with self._bookings.server_for(turn, len(requests), keep) as booked:
             server = RemoteServer(booked.address, self._session)
             try:
                 reply = await server.call(GENERATE_ROUTE, Generate(oldest=booked.version, requests=requests))

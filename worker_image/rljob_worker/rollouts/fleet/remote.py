@@ -53,6 +53,7 @@ class RemoteServer:
         self.address = address
         self.state = ServerState()
         self.load = 0  # samples assigned to it
+        self.newest_kept = -1  # the age rank of the newest group whose tokens it keeps
         self._session = session
 
     async def probe(self) -> ServerState:
