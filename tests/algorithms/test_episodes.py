@@ -3,13 +3,18 @@
 import random
 import statistics
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from rljob_worker.algorithms import Batch, Outputs
+from rljob_worker.algorithms.create import create_algorithm
 from rljob_worker.core.records import Group, Sample, Tokens, Trace
+from rljob_worker.core.stats import Stats
+from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.steps import Plain, step_spec, train_step
 from tests.support.ranks import run_ranks
 from tests.support.tiny import plain_logprobs, plain_model
@@ -71,3 +76,25 @@ def test_online_dpo_pairs_whole_episodes(actor, other_model):
     step = run_ranks(2, train_step, spec, partial(dealt, actor))[-1]
     plain.assert_equals(step)
     assert step.metrics["margin"] == pytest.approx(margins.mean().item(), abs=1e-4)
+
+
+def prepared(algorithm, masks, rewards, episodes):
+    """With a critic that values everything at 0."""
+    spec = step_spec("unread", algorithm)
+    batch = Batch.of([[Tokens([1] * len(mask), list(map(bool, mask))) for mask in masks]])
+    batch = batch.with_per_sequence(reward=torch.tensor(rewards), episode=torch.tensor(episodes))
+    critic = SimpleNamespace(forward=lambda _, batch: Outputs(values=torch.zeros(int(batch.loss_mask.sum()))))
+    return create_algorithm(spec, Stats(Ranks())).prepare(batch, critic).per_token
+
+
+@pytest.mark.parametrize(("gamma", "returns"), [(1.0, [1, 1, 1, 1]), (0.5, [0.125, 0.25, 0.5, 1])])
+def test_the_reward_lies_on_the_last_sampled_token_and_a_tools_tokens_take_no_discount(gamma, returns):
+    algorithm = {"name": "ppo", "gamma": gamma, "gaeLambda": 1.0}
+    assert prepared(algorithm, [[0, 1, 1, 0, 0, 1, 1, 0, 0]], [1.0], [0])["returns"].tolist() == returns
+
+
+@pytest.mark.parametrize("first", [[[0, 1]] * 2, [[0, 1, 0, 1]] * 5])
+def test_the_baseline_does_not_depend_on_how_long_an_episode_went_on(first):
+    rewards, episodes = [1.0] * len(first) + [0.5], [0] * len(first) + [1]
+    advantages = prepared({"name": "grpo", "advantageScale": "none"}, [*first, [0, 1]], rewards, episodes)["advantage"]
+    assert advantages.tolist() == [1 - 0.75] * (len(advantages) - 1) + [0.5 - 0.75]

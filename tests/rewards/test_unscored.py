@@ -44,3 +44,9 @@ def test_a_step_without_any_reward_is_skipped_with_a_warning(tmp_path):
 def test_only_a_reward_with_a_weight_scores_a_completion(rewards, total):
     specs = [RewardSpec(type="math", name="a", error_score=-1.0), RewardSpec(type="math", name="logged", weight=0.0)]
     assert total_reward(specs, rewards) == total
+
+
+@pytest.mark.parametrize(("fields", "total"), [({}, None), ({"errorScore": -1.0}, 0)])
+def test_a_dead_sandbox_is_no_wrong_answer(fields, total):
+    specs = [RewardSpec.model_validate(each) for each in ({"type": "code"} | fields, {"type": "math"})]
+    assert total_reward(specs, {"code": None, "code/error": 1.0, "math": 1.0}) == total

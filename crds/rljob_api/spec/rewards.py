@@ -73,6 +73,11 @@ class RewardSpec(SandboxLimits, ModelSource):
         return self.name or (self.function.rpartition(":")[2] if self.function else self.type)
 
     @property
+    def errors_are_ours(self) -> bool:
+        """A dead sandbox says nothing about a completion, which is then left out unless errorScore is set."""
+        return self.type == "code" and "error_score" not in self.model_fields_set
+
+    @property
     def timeout(self) -> float:
         return self.timeout_seconds or (10.0 if self.type in ("math", "code") else 60.0)
 

@@ -152,7 +152,9 @@ def test_a_template_that_insists_on_a_users_turn_works():
     assert len(dialogue.sequences) == 1
 
 
-@pytest.mark.parametrize(("template", "fix"), [("smollm2", "data.chatTemplate"), ("mistral_medium_3_5", "response_template")])
+@pytest.mark.parametrize(
+    ("template", "fix"), [("smollm2", "data.chatTemplate"), ("mistral_medium_3_5", "response_template")]
+)
 def test_a_template_without_usable_tools_is_refused_with_the_fix(template, fix):
     with pytest.raises(UserError, match=fix):
         dialogue_of(Script([], tokenizer_with(template)))[0].reader.check(TOOLS)

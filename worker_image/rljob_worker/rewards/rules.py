@@ -77,8 +77,13 @@ class _Rule:
             message = f"{failed}: {errors[0]}{streak}"
             # A service may be back by the time that the job has restarted from its checkpoint.
             raise ConnectionError(message) if self.spec.type == "http" else UserError(message, "RewardFailed")
+        effect = (
+            "is not trained on, and counts"
+            if self.spec.errors_are_ours
+            else f"counts as {self.spec.error_score:g}, and"
+        )
         for error in filter(self._notices.is_news, errors):
-            self._warn(f"{failed}: {error}. It counts as {self.spec.error_score:g}, and in {error_key(self.spec)}.")
+            self._warn(f"{failed}: {error}. It {effect} in {error_key(self.spec)}.")
 
 
 class RuleRewards:
