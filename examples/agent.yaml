@@ -9,7 +9,7 @@ spec:
   models:
     actor:
       path: distilbert/distilgpt2
-      optimizer: {learningRate: 2.0e-4, schedule: linear}
+      optimizer: {learningRate: 1.5e-4, schedule: linear}
   data:
     train: [{path: format.jsonl}]
     chatTemplate: tools.jinja # it is saved with the model
@@ -21,7 +21,7 @@ spec:
             description: Tells a colour.
             parameters: {type: object, properties: {thing: {type: string, description: Its name.}}, required: [thing]}
   batchSize: 4
-  epochs: 6
+  epochs: 2
   files: [agent-files]
 ---
 apiVersion: rljob.dev/v1alpha1
@@ -40,10 +40,10 @@ spec:
   data:
     train: [{path: things.csv}]
     eval: [{path: held-out.csv}]
-    promptTemplate: "What colour is my {thing}?"
+    promptTemplate: 'What colour is the "{thing}"?'
   sampling: {maxNewTokens: 32}
   batchSize: 4
-  steps: 40
+  steps: 30
   evaluation: {samplesPerPrompt: 4, everySteps: 10}
   files: [agent-files]
 ---
@@ -89,21 +89,37 @@ data:
     {%- endfor -%}
     {{ 'Assistant:' if add_generation_prompt }}
   format.jsonl: |
-    {"messages": [{"role": "user", "content": "What colour is my hat?"}, {"role": "assistant", "content": "red"}]}
-    {"messages": [{"role": "user", "content": "What colour is my cup?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "cup"}}]}, {"role": "tool", "content": "brown"}, {"role": "assistant", "content": "blue"}]}
-    {"messages": [{"role": "user", "content": "What colour is my door?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "door"}}]}, {"role": "tool", "content": "brown"}, {"role": "assistant", "content": "green"}]}
-    {"messages": [{"role": "user", "content": "What colour is my bag?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "bag"}}]}, {"role": "tool", "content": "red"}, {"role": "assistant", "content": "yellow"}]}
-    {"messages": [{"role": "user", "content": "What colour is my shoe?"}, {"role": "assistant", "content": "black"}]}
-    {"messages": [{"role": "user", "content": "What colour is my kite?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "kite"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "white"}]}
-    {"messages": [{"role": "user", "content": "What colour is my lamp?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "lamp"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "brown"}]}
-    {"messages": [{"role": "user", "content": "What colour is my chair?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "chair"}}]}, {"role": "tool", "content": "brown"}, {"role": "assistant", "content": "pink"}]}
-    {"messages": [{"role": "user", "content": "What colour is my boat?"}, {"role": "assistant", "content": "blue"}]}
-    {"messages": [{"role": "user", "content": "What colour is my coat?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "coat"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "green"}]}
-    {"messages": [{"role": "user", "content": "What colour is my ball?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "ball"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "yellow"}]}
-    {"messages": [{"role": "user", "content": "What colour is my book?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "book"}}]}, {"role": "tool", "content": "white"}, {"role": "assistant", "content": "black"}]}
-    {"messages": [{"role": "user", "content": "What colour is my bike?"}, {"role": "assistant", "content": "white"}]}
-    {"messages": [{"role": "user", "content": "What colour is my sock?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "sock"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "brown"}]}
-    {"messages": [{"role": "user", "content": "What colour is my vase?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "vase"}}]}, {"role": "tool", "content": "green"}, {"role": "assistant", "content": "pink"}]}
-    {"messages": [{"role": "user", "content": "What colour is my tent?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "tent"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "red"}]}
-  things.csv: "thing\nhat\ncup\ndoor\nbag\nshoe\nkite\nlamp\nchair\nboat\ncoat\nball\nbook\nbike\nsock\nvase\ntent\ndesk\nflag\nring\nbowl\ncar\npen\nrug\nbed\nbox\nkey\nfence\nwall\ntruck\nshirt\ntowel\nplate\n"
-  held-out.csv: "thing\nscarf\ndrum\nbench\nglove\nsofa\njar\nbus\nmug\nbelt\nvan\nclock\ndress\nroof\ngate\nbottle\nbasket\n"
+    {"messages": [{"role": "user", "content": "What colour is the \"mask\"?"}, {"role": "assistant", "content": "red"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"flower\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "flower"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "blue"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"horse\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "horse"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "green"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"bridge\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "bridge"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "yellow"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"jar\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "jar"}}]}, {"role": "tool", "content": "green"}, {"role": "assistant", "content": "black"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"leaf\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "leaf"}}]}, {"role": "tool", "content": "green"}, {"role": "assistant", "content": "white"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"bus\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "bus"}}]}, {"role": "tool", "content": "red"}, {"role": "assistant", "content": "brown"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"sign\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "sign"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "pink"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"chain\"?"}, {"role": "assistant", "content": "blue"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"pin\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "pin"}}]}, {"role": "tool", "content": "brown"}, {"role": "assistant", "content": "green"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"screen\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "screen"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "yellow"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"pipe\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "pipe"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "black"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"flag\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "flag"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "white"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"rod\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "rod"}}]}, {"role": "tool", "content": "brown"}, {"role": "assistant", "content": "brown"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"door\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "door"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "pink"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"pan\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "pan"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "red"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"bin\"?"}, {"role": "assistant", "content": "green"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"seat\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "seat"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "yellow"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"pen\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "pen"}}]}, {"role": "tool", "content": "white"}, {"role": "assistant", "content": "black"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"cart\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "cart"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "white"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"chair\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "chair"}}]}, {"role": "tool", "content": "white"}, {"role": "assistant", "content": "brown"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"fork\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "fork"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "pink"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"rug\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "rug"}}]}, {"role": "tool", "content": "pink"}, {"role": "assistant", "content": "red"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"plate\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "plate"}}]}, {"role": "tool", "content": "white"}, {"role": "assistant", "content": "blue"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"table\"?"}, {"role": "assistant", "content": "yellow"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"bone\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "bone"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "black"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"wheel\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "wheel"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "white"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"bell\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "bell"}}]}, {"role": "tool", "content": "red"}, {"role": "assistant", "content": "brown"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"lock\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "lock"}}]}, {"role": "tool", "content": "black"}, {"role": "assistant", "content": "pink"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"belt\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "belt"}}]}, {"role": "tool", "content": "blue"}, {"role": "assistant", "content": "red"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"net\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "net"}}]}, {"role": "tool", "content": "yellow"}, {"role": "assistant", "content": "blue"}]}
+    {"messages": [{"role": "user", "content": "What colour is the \"hat\"?"}, {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"thing": "hat"}}]}, {"role": "tool", "content": "white"}, {"role": "assistant", "content": "green"}]}
+  things.csv: "thing\nmask\nflower\nhorse\nbridge\njar\nleaf\nbus\nsign\nchain\npin\nscreen\npipe\nflag\nrod\ndoor\npan\nbin\nseat\npen\ncart\nchair\nfork\nrug\nplate\ntable\nbone\nwheel\nbell\nlock\nbelt\nnet\nhat\nsuit\nbag\nbed\nmat\ndress\nhouse\nsheet\ncar\nglass\ntank\nshirt\ncake\nbench\ncoat\ncat\nstick\nwindow\nbike\nblock\nstone\nkey\ntube\nphone\nbowl\nfruit\ndog\nbox\nframe\nclock\ntool\ntrain\nbrush\ntree\npot\ncloth\ntower\nfish\nboat\ncap\ncard\n"
+  held-out.csv: "thing\nbook\nball\ngate\nship\nwall\nring\nvan\nmap\npaper\nboot\nplane\nwire\nboard\nknife\ncup\nbird\n"
