@@ -1,5 +1,6 @@
 """An estimate of the memory that one device needs, from the plan and the models' sizes."""
 
+import math
 from collections.abc import Mapping
 
 from rljob_api.backends import zero_stage
@@ -98,7 +99,8 @@ def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_b
 
 def _longest(spec: RLJobSpec) -> int:
     sampled = spec.sampling.max_new_tokens if spec.algorithm.generates else 0
-    return (spec.data.max_tokens or _TYPICAL_PROMPT) + sampled
+    prompt = spec.data.max_tokens or _TYPICAL_PROMPT
+    return spec.agent.max_tokens or prompt + spec.agent.max_turns * sampled if spec.agent else prompt + sampled
 
 
 def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | None) -> float:
@@ -106,6 +108,7 @@ def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | 
     devices, number_bytes = plan.generation.devices_each, _number_bytes(plan.replicas[0], gpu_bytes is not None)
     prompts, new = spec.batch_size / max(plan.generation.layout.data, 1), spec.sampling.max_new_tokens
     wanted = CACHE_SPARE * prompts * (_longest(spec) + (spec.algorithm.samples_per_prompt - 1) * new)
+    wanted = math.inf if spec.agent else wanted  # episodes stay in the cache until it is full
     cached = min(wanted, cache_tokens(spec, sizes, number_bytes, gpu_bytes, devices)) * sizes.cached_per_token
     whole = 2 * sizes.vocabulary * sizes.width  # the embeddings and the output layer are not split
     return (whole + (sizes.layers * sizes.layer_parameters + cached) / devices) * number_bytes
