@@ -7,7 +7,7 @@ ARG SGLANG_BASE=docker.io/lmsysorg/sglang:v1.0.1
 
 # A stage of its own, so that only a change of dependencies installs them again.
 FROM ${BASE} AS requirements
-ARG EXTRAS="worker deepspeed megatron s3 tensorboard wandb"
+ARG EXTRAS="worker deepspeed megatron mcp openenv s3 tensorboard wandb"
 COPY pyproject.toml .
 RUN python3 -c 'import sys, tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 extras = [r for extra in sys.argv[1:] for r in p["optional-dependencies"][extra]]; \

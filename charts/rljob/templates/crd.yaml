@@ -1079,7 +1079,7 @@ spec:
                           minLength: 1
                           maxLength: 512
                         args:
-                          description: 'python, verifiers: keyword arguments for making it.'
+                          description: 'python: keyword arguments for making it. verifiers: its settings.'
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                   program:

@@ -57,7 +57,7 @@ class EnvironmentSpec(Section):
     factory: ImportPath | None = Field(None, description="python: what makes one, as `module:attribute`.")
     url: str | None = Field(None, max_length=2048, description="openenv: the server's address.")
     id: str | None = Field(None, min_length=1, max_length=512, description="verifiers: the installed environment.")
-    args: dict[str, Any] = Field({}, description="python, verifiers: keyword arguments for making it.")
+    args: dict[str, Any] = Field({}, description="python: keyword arguments for making it. verifiers: its settings.")
 
     @model_validator(mode="after")
     def _check_fields_of_type(self) -> Self:
@@ -65,6 +65,8 @@ class EnvironmentSpec(Section):
         for field in _ENVIRONMENT_FIELDS[self.type] - {"args"}:
             if not getattr(self, field):
                 raise FieldError(field, f"is required for the type {self.type}.")
+        if self.type == "verifiers" and "timeout_seconds" in self.model_fields_set:
+            raise FieldError("timeoutSeconds", "verifiers runs the whole episode. Use agent.timeoutSeconds.")
         return self
 
 
@@ -97,10 +99,16 @@ class AgentSpec(Section):
     def gives_rewards(self) -> bool:
         return bool(self.program or self.environments)
 
+    def calls_the_model(self, environment: int | None) -> bool:
+        """Whether an episode in that place of `environments` is given an endpoint, rather than run call by call."""
+        return bool(self.program) if environment is None else self.environments[environment].type == "verifiers"
+
     @model_validator(mode="after")
     def _check_ways_in(self) -> Self:
         if self.program and (self.tools or self.environments):
             raise FieldError("program", "brings its own tools. Remove it, or remove tools and environments.")
+        if self.tools and any(environment.type == "verifiers" for environment in self.environments):
+            raise FieldError("tools", "a verifiers environment offers only its own. Remove them, or add them to it.")
         if not (self.program or self.tools or self.environments):
             raise FieldError("tools", "an agent needs tools, environments or a program. Add one, or remove agent.")
         for index in [index for index, tool in enumerate(self.tools) if tool.type == "sandbox"][1:]:

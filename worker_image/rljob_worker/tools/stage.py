@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from rljob_api.errors import UserError
 from rljob_worker.runtime.user_code import describe_error
-from rljob_worker.tools.base import Broken, Environment, Toolbox
+from rljob_worker.tools.base import Broken, Environment, Program, Toolbox
 from rljob_worker.tools.episode import EndEpisode, EpisodeFacts, begin_episode
 from rljob_worker.tools.equipment import Equipment, Maker
 from rljob_worker.tools.messages import Offer, Result
@@ -31,7 +31,7 @@ class Stage:
     def __init__(self, equipment: Equipment, closing: ExitStack) -> None:
         self._equipment, self._closing = equipment, closing
         self._toolboxes: dict[int | None, Toolbox] = {}
-        self.environment: Environment | None = None
+        self.environment: Environment | Program | None = None
         self._environment_seconds = 0.0
 
     def describe(self) -> list[list[Offer]]:
@@ -47,6 +47,7 @@ class Stage:
         maker = self._equipment.environments[environment]
         with _not_the_models_fault("making or resetting the environment"):
             self.environment = self._toolboxes[None] = self._make(maker)
+            assert not isinstance(self.environment, Program)
             self._environment_seconds = maker.timeout
             observation = self.run(partial(self.environment.reset, facts.row), maker.timeout)
         if not isinstance(observation, str | None):
@@ -69,15 +70,19 @@ class Stage:
             return Result.of_error(str(error))
 
     def reward(self) -> float | None:
+        assert not isinstance(self.environment, Program)
         with _not_the_models_fault("the environment's reward"):
             return _number(self.run(self.environment.reward, self._environment_seconds)) if self.environment else None
 
-    def play(self, facts: EpisodeFacts, base_url: str, api_key: str) -> float | None:
+    def play(self, facts: EpisodeFacts, environment: int | None, base_url: str, api_key: str) -> float | None:
         begin_episode(facts)
-        with _not_the_models_fault("the program"):
-            return _number(
-                self.run(partial(self._equipment.program, row=facts.row, base_url=base_url, api_key=api_key))
-            )
+        with _not_the_models_fault("the program" if environment is None else "the environment"):
+            program = self._equipment.program
+            if environment is not None:
+                self.environment = self._make(self._equipment.environments[environment])
+                assert isinstance(self.environment, Program)
+                program = self.environment.play
+            return _number(self.run(partial(program, row=facts.row, base_url=base_url, api_key=api_key)))
 
     def run(self, function: Callable[[], Any], seconds: float = 0) -> Any:
         """Outside of the loop, so that a plain function may call asyncio.run itself."""

@@ -101,7 +101,7 @@ class Agent:
         start, problem, dialogue = time.monotonic(), None, play.dialogue
         try:
             async with play.clock.deadline:
-                if self._spec.program:
+                if self._spec.calls_the_model(play.environment):
                     await self._endpoint.play(play)
                 else:
                     prompt = as_turns(row.prompt, "user") if row.prompt else []

@@ -48,7 +48,7 @@ class Endpoint:
         key, (host, port) = secrets.token_urlsafe(), self._runner.addresses[0]
         visit = self._visits[key] = _Visit(play)
         try:
-            play.reward = await play.ask("play", play.facts, f"http://{host}:{port}/v1", key)
+            play.reward = await play.ask("play", play.facts, play.environment, f"http://{host}:{port}/v1", key)
         except Broken as error:
             # Most programs do not expect a refusal. Running out of turns must not spare an episode its bad reward.
             if play.ending not in _LIMIT_CODES or isinstance(error, Lost):
@@ -62,6 +62,8 @@ class Endpoint:
                 raise visit.failure
         if play.ending == "answer" and any(turn.cut_off for turn in play.dialogue.turns[-1:]):
             play.ending = "maxTokens"
+        elif play.ending == "answer" and len(turns := play.dialogue.turns) == play.dialogue.max_turns:
+            play.ending = "maxTurns" if turns[-1].reply.get("tool_calls") else "answer"
 
     def _visit(self, request: web.Request) -> _Visit:
         if not (visit := self._visits.get(request.headers.get("Authorization", "").removeprefix("Bearer "))):
@@ -79,7 +81,7 @@ class Endpoint:
         try:
             asked = chat_api.ChatRequest.model_validate_json(body)
             for ignored in asked.unheeded(dialogue.sampling.stop):
-                self._warn(f"spec.agent.program sets {ignored}")
+                self._warn(f"spec.agent.{'program' if play.environment is None else 'environments'} sets {ignored}")
             if all(turn.tools != asked.schemas for turn in dialogue.turns[-1:]):
                 dialogue.reader.check(asked.schemas)
             visit.calls.add(call := asyncio.create_task(dialogue.answer(asked.conversation(), asked.schemas)))
