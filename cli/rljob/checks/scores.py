@@ -26,6 +26,8 @@ _AddModelRewards = Callable[[list[Group]], list[Group]]
 def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None]) -> None:
     """A row on which a reward fails has no `reward`, and after the last row that is an error."""
     spec = subject.spec
+    if spec.agent and not spec.rewards:
+        raise ManifestError("spec.agent: its reward comes from playing an episode. Use `rljob sample`.")
     if not spec.rewards:
         raise ManifestError(f"spec.rewards: {spec.algorithm.name} has none, so there is nothing to score with.")
     with closing(Rows(spec, subject.data_sources())) as rows:

@@ -1,7 +1,7 @@
 import pytest
 
 CODE = '''
-import asyncio, os, pathlib, signal, subprocess, threading, time
+import asyncio, os, pathlib, signal, subprocess, threading, time, urllib.request
 from rljob_worker.tools import EndEpisode, current_episode
 
 def echo(text: str):
@@ -36,6 +36,12 @@ def meet(count):
         while len(list(pathlib.Path().glob("second-*"))) < count:
             time.sleep(0.02)
     return current_episode().sample
+
+def chat(row, base_url, api_key):
+    request = urllib.request.Request(f"{base_url}/chat/completions", headers={"Authorization": f"Bearer {api_key}"})
+    for _ in range(1 + 2 * current_episode().sample):
+        urllib.request.urlopen(request, b'{"messages": [{"role": "user", "content": "Hi."}]}').close()
+    return -3
 
 class Counter:
     def __init__(self):

@@ -47,6 +47,17 @@ class Shaky(Walk):
         from rljob_worker.tools import current_episode
         return 1 / current_episode().sample + self.left
 
+class Stuck(Walk):
+    def get_reward(self):
+        while pathlib.Path("wait").exists():
+            pathlib.Path("stuck").touch()
+            time.sleep(0.1)
+        return self.left
+
+    def close(self):
+        if pathlib.Path("stuck").exists():
+            pathlib.Path("closed").touch()
+
 def gate(step):
     pathlib.Path(f"began-{step}").touch()
     while step == 2 and pathlib.Path("wait").exists():
@@ -123,12 +134,6 @@ def test_a_program_on_the_openai_client_trains_and_a_rewritten_history_is_one_ep
     assert any("spec.sampling.stop" in warning for warning in result.status.warnings)
 
 
-@slow
-def test_a_program_that_runs_out_of_turns_is_kept_with_no_reward(tmp_path):
-    result = run_job(spec_for(tmp_path, "program", {"maxTurns": 2}, steps=1), tmp_path)
-    assert [(line["ending"], line["reward"]) for line in result.samples] == [("maxTurns", 0)] * 6
-
-
 def test_broken_episodes_are_left_out_with_ppo_asynchrony_replay_evaluation_and_a_resume(tmp_path):
     agent = {"environments": [{"type": "python", "factory": "own:Shaky"}]}
     held_out = write_rows(tmp_path / "held.jsonl", [{"goal": 1}])
@@ -156,6 +161,18 @@ def test_broken_episodes_are_left_out_with_ppo_asynchrony_replay_evaluation_and_
     assert last["reward"] == pytest.approx(sum(line["reward"] for line in samples if "problem" not in line) / 4)
     assert last["replay/kept_groups"] == 4 and last["updates"] == 2
     assert "ZeroDivisionError" in samples[0]["problem"] and samples[0]["reward"] is None
+
+
+@slow
+def test_a_stop_does_not_wait_for_a_tool_and_its_rows_are_played_again(tmp_path):
+    spec = spec_for(tmp_path, "environment", {"environments": [{"type": "python", "factory": "own:Stuck"}]})
+    (tmp_path / "wait").touch()
+    with start_job(spec, tmp_path) as job:
+        job.until((tmp_path / "stuck").exists)
+        job.suspend()
+        assert job.finish(check=False).status.phase == "Suspended" and (tmp_path / "closed").exists()
+    (tmp_path / "wait").unlink()
+    assert len({line["row"] for line in run_job(spec, tmp_path).samples}) == 4
 
 
 @slow

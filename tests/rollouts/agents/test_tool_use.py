@@ -6,7 +6,9 @@ import psutil
 import pytest
 
 from rljob_api.errors import UserError
+from rljob_worker.core.records import Row
 from rljob_worker.rollouts.agents import tool_use
+from rljob_worker.rollouts.agents.breakage import Breakage
 from tests.rollouts.agents.scripted import Script, hermes, results
 
 pytestmark = pytest.mark.usefixtures("own")
@@ -50,7 +52,7 @@ def test_a_slow_tool_holds_up_only_its_own_episode_and_each_gets_its_own_result(
 def test_how_an_episode_ends(own):
     ran = act("pathlib.Path('ran').touch()")
     cases = {
-        "maxTurns": [act("1"), act("2"), ran],
+        "maxTurns": [act("1"), act("[{'type': 'text', 'text': '2'}]"), ran],
         "tool": [act("end('Solved.')").removesuffix("<|im_end|>") + ran],
         "maxTokens": [act("'long ' * 2000")],
         "cut off": [ran.removesuffix("<|im_end|>")],
@@ -86,6 +88,22 @@ def test_an_episode_that_breaks_has_no_reward_and_its_environment_is_closed(own)
     assert not whole.broken and "agent.timeoutSeconds" in late.broken and "crashed" in crashed.broken
     assert late.rewards == crashed.rewards == {} and len(script.warnings) == 2
     assert len(list(own.glob("open-*"))) == 1  # the crashed one's
+
+
+def test_broken_groups_are_a_streak_only_if_they_started_in_a_row():
+    scattered, at_the_start = Breakage(print), Breakage(print)
+    for number in (*range(1, 200, 2), *range(0, 200, 2)):
+        scattered.account(number, Row(number, "rows", ""), ["no such row" if number % 2 else None])
+    with pytest.raises(UserError, match=r"row 3 broke: wrong\. So did all of 4"):
+        for number in (3, 2, 1, 0):
+            at_the_start.account(number, Row(number, "rows", ""), ["wrong"])
+
+
+def test_a_program_that_runs_out_of_turns_is_no_better_than_the_others():
+    script = Script(lambda _: DONE)
+    samples = script.play({"program": "own:chat", "maxTurns": 2}, samples=2)
+    assert [(s.episode.ending, s.rewards["agent"]) for s in samples] == [("answer", -3), ("maxTurns", -3)]
+    assert "HTTP Error 400" in script.warnings[0]
 
 
 def test_the_verifier_does_not_find_the_answer_in_a_tools_result():

@@ -178,6 +178,10 @@ class Binding:
                 f"its parameter `{name}` does not say what it takes. Name it one of {', '.join(convention.order)}, "
                 "or set it in args. A row's columns are in extra_info."
             )
+        if name == "environments":
+            return (
+                "needs `environments`, which only episodes in spec.agent.environments have. `rljob sample` plays some."
+            )
         problem = f"needs `{name}`, which is neither a column nor in args. {suggest(name, offered)}"
         has_them = convention.completions in {*self.parameters.named, *places.values()}
         return problem if has_them else f"{problem} If it takes the completions, name it `completions`."

@@ -1,7 +1,7 @@
 """Rollouts on the trainer's own devices: each generator takes its share of the rows, between updates."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import chain
@@ -16,6 +16,7 @@ from rljob_worker.rollouts.episode import Task
 from rljob_worker.rollouts.local import LocalBuiltin, LocalGenerator, LocalServer
 from rljob_worker.rollouts.playing import create_episodes
 from rljob_worker.runtime.pinned_code import pin, pinned
+from rljob_worker.runtime.reporting import Preempted
 
 
 class SharedRollouts:
@@ -70,6 +71,7 @@ class SharedRollouts:
         self._batches_taken = state["batches_taken"]
 
     def close(self) -> None:
+        self._events.get_loop().run_until_complete(_cancelled(asyncio.all_tasks(self._events.get_loop())))
         self._rewards.close()
         self._events.get_loop().run_until_complete(self._episodes.close())
         self._events.get_loop().run_until_complete(self._local.close())
@@ -84,7 +86,9 @@ class SharedRollouts:
         generators = self._config.generation.layout.data
         tasks = [Task.of(example(row), samples_per_prompt, sampling) for row in rows[self._share :: generators]]
         own = self._events.get_loop().run_until_complete(self._play(tasks))
-        told = self._config.ranks.gather((own if self._leads else [], self._warnings[:]))
+        if self._config.spec.agent and self._config.ranks.any(own is None):
+            raise Preempted
+        told = self._config.ranks.gather(((own or []) if self._leads else [], self._warnings[:]))
         self._warnings.clear()
         # Only the first pod's warnings reach the job's status.
         for warning in chain.from_iterable(warnings for _, warnings in told):
@@ -93,12 +97,25 @@ class SharedRollouts:
         places = enumerate(rows if self._config.ranks.is_first else ())
         return [Group(example(row), shares[place % generators][place // generators]) for place, row in places]
 
-    async def _play(self, tasks: list[Task]) -> list[tuple[Sample, ...]]:
+    async def _play(self, tasks: list[Task]) -> list[tuple[Sample, ...]] | None:
+        """None if it gave them up, on a request to stop: an agent's episodes may outlast the grace period."""
+        reporter = self._config.reporter
         async with self._local.awake():
             if self._local.generator is None:
                 return []
-            groups = asyncio.gather(*(self._episodes.run(task, self._local.generator.generate) for task in tasks))
-            # An agent's episodes have deadlines of their own, so waiting for their tools is no stall.
-            while self._config.spec.agent and not (await asyncio.wait([groups], timeout=1))[0]:
-                self._config.reporter.progress("playing episodes")
-            return await groups
+            runs = [asyncio.create_task(self._episodes.run(task, self._local.generator.generate)) for task in tasks]
+            groups = asyncio.gather(*runs)
+            try:
+                while self._config.spec.agent and not (await asyncio.wait([groups], timeout=1))[0]:
+                    if reporter.stop_requested:
+                        return None
+                    reporter.progress("playing episodes")  # they have deadlines of their own
+                return await groups
+            finally:
+                await _cancelled([*runs, groups])
+
+
+async def _cancelled(work: Collection[asyncio.Future[Any]]) -> None:
+    for each in work:
+        each.cancel()
+    await asyncio.gather(*work, return_exceptions=True)

@@ -1,4 +1,4 @@
-"""The process that loads an agent's code once, and forks for each connection. No fork, or child of one, outlives it."""
+"""The process that loads an agent's code once, and forks for each connection. No fork outlives it."""
 
 import os
 import random

@@ -50,7 +50,7 @@ class Stage:
             assert not isinstance(self.environment, Program)
             self._environment_seconds = maker.timeout
             observation = self.run(partial(self.environment.reset, facts.row), maker.timeout)
-        if not isinstance(observation, str | None):
+        if not isinstance(observation := _joined(observation), str | None):
             raise Broken(f"`reset` returned {observation!r:.80}. It must return text or None")
         return observation or ""
 
@@ -61,13 +61,13 @@ class Stage:
             tools = {tool.name: tool for tool in self.run(self._toolboxes[offer.toolbox].tools, offer.timeout)}
             function = tools[offer.name].function
         try:
-            return Result(str(self.run(partial(function, **arguments), offer.timeout)))
+            return Result(str(_joined(self.run(partial(function, **arguments), offer.timeout))))
         except EndEpisode as end:
             return Result(str(end), ends_episode=True)
         except Broken:
             raise
-        except (Exception, SystemExit) as error:
-            return Result.of_error(str(error))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return Result.of_error(str(error) or type(error).__name__)
 
     def reward(self) -> float | None:
         assert not isinstance(self.environment, Program)
@@ -146,6 +146,18 @@ def _not_the_models_fault(work: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise Broken(f"{work} raised {describe_error(error)}") from None
+
+
+def _joined(content: Any) -> Any:
+    """The text of a list of content blocks. Anything else stays as it is."""
+    kinds = (
+        [block.get("type") if isinstance(block, dict) else None for block in content] if type(content) is list else []
+    )
+    if not kinds or not all(kind in ("text", "image") for kind in kinds):
+        return content
+    if "image" in kinds:
+        raise Broken("a tool or `reset` returned an image. Only text is supported")
+    return "".join(str(block["text"]) for block in content) if all("text" in block for block in content) else content
 
 
 def _number(reward: Any) -> float | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import time
 import uuid
 from collections.abc import Callable
@@ -38,6 +39,7 @@ class Agent:
         self._reader = Reader(rules.tokenizer, self._writer)
         self._interpreter = next((Interpreter(tool) for tool in spec.tools if tool.type == "sandbox"), None)
         self._hosts, self._endpoint, self._breakage = Hosts(spec), Endpoint(warn), Breakage(warn)
+        self._warn, self._numbers = warn, itertools.count()
         self._tool_uses: list[ToolUse] = []  # for each environment
         self._under_way, self._queue, self._ended = 0, asyncio.Lock(), asyncio.Event()
 
@@ -51,11 +53,13 @@ class Agent:
             raise UserError(f"spec.agent: its tools cannot be set up: {lost}.", "InvalidAgent") from None
         finally:
             await host.close()
-        for offers in described:
+        for index, offers in enumerate(described):
             offers += [self._interpreter.offer] if self._interpreter else []
             names = [offer.name for offer in offers]
             for name in {name for name in names if names.count(name) > 1}:
                 raise UserError(f"spec.agent: two tools are called `{name}`. Rename one.", "InvalidAgent")
+            if not offers and self._spec.environments and not self._spec.calls_the_model(index):
+                self._warn(f"spec.agent.environments[{index}] has no tools, so its episodes have one turn.")
             self._reader.check([offer.schema for offer in offers])
             self._tool_uses.append(ToolUse({offer.name: offer for offer in offers}, self._interpreter))
 
@@ -65,10 +69,15 @@ class Agent:
                 self._ended.clear()
                 await self._ended.wait()
             self._under_way += task.samples
-        plays = [self._new_play(task, index, generate) for index in range(task.samples)]
+        number, plays = next(self._numbers), [self._new_play(task, index, generate) for index in range(task.samples)]
         try:
             samples = await asyncio.gather(*(self._sample(play, task.row) for play in plays))
-            self._breakage.account(task.row, [sample.broken for sample in samples])
+            self._breakage.account(number, task.row, [sample.broken for sample in samples])
+            # Running out of turns must not spare an episode a bad reward.
+            worst: dict[str, float | None] = {
+                AGENT_REWARD: min(0.0, *(sample.rewards.get(AGENT_REWARD) or 0.0 for sample in samples))
+            }
+            samples = [replace(s, rewards=worst) if p.gave_up else s for s, p in zip(samples, plays, strict=True)]
             whole = [sample for sample in samples if not sample.broken]
             scores = iter(await self._rewards.score(task.row, whole) if whole else ())
             return tuple(s if s.broken else replace(s, rewards=s.rewards | next(scores)) for s in samples)

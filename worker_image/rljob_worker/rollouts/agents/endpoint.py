@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from rljob_worker.core.records import ToolCall
 from rljob_worker.data.problems import BadRow
+from rljob_worker.rewards.notices import ErrorNotices
 from rljob_worker.rollouts.agents import chat_api
 from rljob_worker.rollouts.agents.call_formats import UNNAMED
 from rljob_worker.rollouts.agents.dialogue import AtLimit, Turn
@@ -31,10 +32,11 @@ class _Visit:
 
 class Endpoint:
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn = warn
+        self._warn, self._notices = warn, ErrorNotices()
         self._visits: dict[str, _Visit] = {}
         application = web.Application(client_max_size=_MAX_BODY_BYTES)
         application.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        application.add_routes([web.route("*", "/{other:.*}", _elsewhere)])
         self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
 
     async def start(self) -> None:
@@ -50,10 +52,11 @@ class Endpoint:
         try:
             play.reward = await play.ask("play", play.facts, play.environment, f"http://{host}:{port}/v1", key)
         except Broken as error:
-            # Most programs do not expect a refusal. Running out of turns must not spare an episode its bad reward.
             if play.ending not in _LIMIT_CODES or isinstance(error, Lost):
                 raise
-            play.reward = 0.0
+            play.gave_up = True
+            if self._notices.is_news(str(error)):
+                self._warn(f"After agent.{play.ending}, {error}. It gets its group's lowest reward, and at most 0.")
         finally:
             del self._visits[key]
             for call in visit.calls:
@@ -106,6 +109,10 @@ class Endpoint:
         if asked.stream:
             return web.Response(text=chat_api.events(asked, whole), content_type="text/event-stream")
         return web.json_response(whole)
+
+
+async def _elsewhere(request: web.Request) -> web.Response:
+    raise _refusal(web.HTTPNotFound, "An episode's endpoint has only chat/completions and models.")
 
 
 def _refusal(kind: Callable[..., web.HTTPError], message: str, code: str | None = None) -> web.HTTPError:

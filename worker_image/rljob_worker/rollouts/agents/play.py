@@ -22,6 +22,7 @@ class Play:
     calls: list[ToolCall] = field(default_factory=list)
     ending: str = "answer"
     reward: float | None = None
+    gave_up: bool = False  # its program raised after it was refused a turn
 
     async def ask(self, method: str, *arguments: Any, seconds: float | None = None) -> Any:
         self.host = self.host or await self.hosts.open()
