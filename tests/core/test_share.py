@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from rljob_worker.core.batch import Batch
-from rljob_worker.core.records import Tokens
+from rljob_worker.core.records import Group, Sample, Tokens, Trace
 from rljob_worker.core.share import borrow, outline_of, part_of
 from rljob_worker.core.stats import Stats
 from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.training.dealer import Dealer
 from tests.support.ranks import run_ranks
 from tests.support.shares import divided, in_turns, own_tokens
 
@@ -86,3 +87,10 @@ def test_statistics_span_the_ranks_and_a_total_that_cannot_is_warned_of():
     for metrics, (warning,) in run_ranks(3, record_own_values):
         assert [metrics[name] for name in ("mean", "minimum", "maximum")] == [4, 1, 10]
         assert "total differs between ranks" in warning
+
+
+def test_versions_on_both_sides_of_16_bits_give_their_staleness():
+    versions = [[32_766, 32_767], [32_767, 32_768]]
+    samples = tuple(Sample((Trace.completing([1], [2, 3], [0, 0], each),), False, "") for each in versions)
+    batch, _ = Dealer(Ranks(), in_turns(Ranks())).tokens([Group(None, samples)], step=70_001)
+    assert batch.per_token["staleness"].tolist() == [70_000 - version for each in versions for version in each]

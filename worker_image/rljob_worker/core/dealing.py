@@ -27,7 +27,7 @@ def deal(
 ) -> Batch:
     """A collective, in which only the first rank's arguments count. With no `place`, every rank gets all of it."""
     sequences = list(chain.from_iterable(groups))
-    nothing = {name: values[:0].copy() for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
+    nothing = {name: _none_of(values) for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
     share = _without_tokens(groups, whole_groups) if ranks.is_first else None
     if share is not None and place:
         share = replace(share, holders=place(share))
@@ -59,6 +59,11 @@ def deal(
     if divided:
         return replace(share, tokens=tokens, loss_mask=loss_mask, per_token=per_token, ranks=ranks)
     return Batch(tokens, loss_mask, share.lengths, share.groups, share.whole_groups, per_token)
+
+
+def _none_of(values: NDArray) -> NDArray:
+    """Integers are dealt in at least 32 bits, however narrow a sequence's own are."""
+    return values[:0].astype(np.promote_types(values.dtype, np.int32) if values.dtype.kind == "i" else values.dtype)
 
 
 def _without_tokens(groups: Sequence[Sequence[Arrays]], whole_groups: bool) -> Share:

@@ -52,14 +52,14 @@ class Trace:
     ids: NDArray[np.int32]
     loss_mask: NDArray[np.bool_]
     logprobs: NDArray[np.float32]  # this and the next are the sampling policy's, one for each token with a loss
-    versions: NDArray[np.int32]  # the number of steps that the weights had been trained for
+    versions: NDArray[np.signedinteger]  # the number of steps that the weights had been trained for
 
     @classmethod
     def completing(cls, prompt: ArrayLike, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike) -> Self:
         given, sampled = np.asarray(prompt, np.int32), np.asarray(token_ids, np.int32)
         loss_mask = np.repeat([False, True], [len(given), len(sampled)])
         ids = np.concatenate([given, sampled])
-        return cls(ids, loss_mask, np.asarray(logprobs, np.float32), np.asarray(versions, np.int32))
+        return cls(ids, loss_mask, np.asarray(logprobs, np.float32), narrowed(versions))
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,13 @@ class Group:
 
 
 def _joined(arrays: list[NDArray], dtype: type[np.generic]) -> NDArray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
+    return arrays[0].astype(dtype, copy=False) if len(arrays) == 1 else np.concatenate([np.empty(0, dtype), *arrays])
+
+
+def narrowed(versions: ArrayLike) -> NDArray[np.signedinteger]:
+    """In 16 bits if they fit: the first rank holds every batch that is sampled ahead."""
+    wide = np.asarray(versions, np.int32)
+    return wide.astype(np.int16) if wide.max(initial=0) < 1 << 15 else wide
 
 
 def derive_seed(*parts: int | str) -> int:

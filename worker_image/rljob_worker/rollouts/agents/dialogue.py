@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rljob_worker.core.records import Conversation, Trace, derive_seed
+from rljob_worker.core.records import Conversation, Trace, derive_seed, narrowed
 from rljob_worker.generation.base import Completion, Request, Sampling
 from rljob_worker.rollouts.agents.call_formats import Tools
 from rljob_worker.rollouts.agents.reader import Message, Reader
@@ -40,7 +40,7 @@ class _Sequence:
 
     def trace(self) -> Trace:
         mask, sampled = np.frombuffer(self.loss_mask, np.bool_), self.sampled
-        return Trace(np.array(self.ids), mask.copy(), np.array(sampled.logprobs), np.array(sampled.versions))
+        return Trace(np.array(self.ids), mask.copy(), np.array(sampled.logprobs), narrowed(sampled.versions))
 
 
 @dataclass(frozen=True)
