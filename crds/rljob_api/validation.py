@@ -139,6 +139,8 @@ def _suggest_field(
     here, name = _fields(section) if section else {}, to_camel(str(wrong))
     if name not in here and parents[:1] != ["metadata"]:
         elsewhere = _find_field(RLJobSpec, name, "spec")
+        # An agent's limits have the names of more common ones.
+        elsewhere = [path for path in elsewhere if path.startswith("spec.agent.") == ("agent" in parents)] or elsewhere
         # Before our own fields, since TRL's `epsilon` and `beta` are not ours of those names.
         theirs = our_field(".".join(map(str, location[:-1])), str(wrong), problem["input"], algorithm)
         limits_completions = name == "maxTokens" and not {"sampling", "generation", "evaluation"}.isdisjoint(parents)

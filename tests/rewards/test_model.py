@@ -75,7 +75,7 @@ def test_an_encoder_reads_prompt_and_completion_as_one_text_cut_to_its_context(t
     rows = [{"prompt": "the plot", "completion": text} for text in completions]
     assert scored(folder, rows, label="GOOD") == pytest.approx(expected, abs=1e-6)
     chat = _Reader(folder, "GOOD", False, "").tokens(replace(ROW, prompt=[user("the plot")]), "was")
-    assert chat.ids == tokenizer("the plot was")["input_ids"]
+    assert chat["tokens"].tolist() == tokenizer("the plot was")["input_ids"]
 
 
 def test_a_model_or_label_that_cannot_give_a_reward_is_refused(tmp_path):

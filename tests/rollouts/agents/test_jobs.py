@@ -134,6 +134,7 @@ def test_a_program_on_the_openai_client_trains_and_a_rewritten_history_is_one_ep
     assert any("spec.sampling.stop" in warning for warning in result.status.warnings)
 
 
+@slow
 def test_broken_episodes_are_left_out_with_ppo_asynchrony_replay_evaluation_and_a_resume(tmp_path):
     agent = {"environments": [{"type": "python", "factory": "own:Shaky"}]}
     held_out = write_rows(tmp_path / "held.jsonl", [{"goal": 1}])
@@ -183,6 +184,7 @@ def test_a_job_whose_every_episode_breaks_fails_with_the_cause(tmp_path):
     assert status.reason == "AgentFailed" and "goal" in status.message
 
 
+@slow
 def test_the_sample_command_plays_episodes_without_training(tmp_path):
     manifest = write_manifest(tmp_path, spec_for(tmp_path, "environment", allocation="hf.d2+d2"))
     lines = list(map(json.loads, rljob("sample", manifest, "--rows", "2", "--json").stdout.splitlines()))

@@ -44,6 +44,7 @@ def test_a_job_trains_on_it(url, own):
     assert result.metrics[0]["tool/step/errors"] == 0 < result.metrics[0]["reward"]
 
 
+@pytest.mark.slow
 def test_an_action_is_a_tool_and_episodes_take_turns_on_a_server_with_one_session(url, own):
     (own / "seen.py").write_text(
         "def steps(completions, environments): return [len(e.observations) for e in environments]"
@@ -60,6 +61,7 @@ def test_an_action_is_a_tool_and_episodes_take_turns_on_a_server_with_one_sessio
     assert "metadata" not in shown and "secret" not in shown
 
 
+@pytest.mark.slow
 def test_its_mcp_tools_are_the_models(url):
     script = Script([hermes("buy", f'{{"item": "{item}"}}') for item in ("tea", "moon", "milk")])
     for sample in script.play(agent(f"{url}/shop"), samples=2, prompt=""):
@@ -97,6 +99,7 @@ def test_a_session_outlasts_a_long_turn_but_not_its_server():
         walk.close()
 
 
+@pytest.mark.slow
 def test_a_full_server_and_a_failed_reset_name_their_cause(url):
     first, second = session(f"{url}/narrow"), session(f"{url}/narrow", timeoutSeconds=0.2)
     with pytest.raises(Broken, match=r"could not reset.*str"):

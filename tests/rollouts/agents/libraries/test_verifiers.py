@@ -96,6 +96,7 @@ def test_an_agent_that_is_not_to_be_trained_is_not():
         ({"task": 1, "prompt": "Mine."}, "brings its own prompt"),
     ],
 )
+@pytest.mark.slow
 def test_a_row_must_name_a_task_and_nothing_that_would_be_ignored(row, problem):
     with pytest.raises(Broken, match=problem):
         load(quiz()).play(row, "", "").send(None)
@@ -126,6 +127,7 @@ def test_by_default_nothing_leaves_this_machine_and_the_model_gets_no_shell():
         (quiz(taskset=IN_THE_RUNTIME), r"args\.agent\.runtime: .*Say where"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_be_trained_on_or_would_run_bare_is_refused_at_the_start(own, environment, problem):
     (own / "old_function.py").write_text("def load_environment(): ...")
     (own / "old_class.py").write_text("import verifiers as vf\nclass Old(vf.MultiTurnEnv): ...")
