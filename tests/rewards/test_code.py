@@ -151,6 +151,9 @@ def test_it_does_not_apply_to_a_row_without_tests():
     [
         ({"tests": "assert add(1, 2"}, "not valid Python"),
         ({"tests": ["add(1, 2) == 3"]}, "Put `assert` first"),
+        ({"tests": "assert (add(1, 2) == 3, 'no')"}, "asserts a tuple"),
+        ({"tests": "print(add(1, 2) == 3)"}, "prints a comparison"),
+        ({"tests": "async def test_sum(): assert add(1, 2) == 3\ntest_sum()"}, "never awaits"),
         ({"tests": "tests/test_add.py"}, "checks nothing"),
         ({"tests": "def verify(): assert add(1, 2) == 3"}, "checks nothing"),
         ({"tests": "def check(candidate): assert candidate(1, 2) == 3"}, "entry_point"),
@@ -170,6 +173,11 @@ def test_it_does_not_apply_to_a_row_without_tests():
 def test_tests_that_cannot_judge_are_refused_at_the_start(columns, problem):
     with pytest.raises(UserError, match=f"quiz.jsonl, line 1: .*{problem}"):
         check_rewards([code(outputKilobytes=1)], replace(ROW, columns=columns))
+
+
+@pytest.mark.parametrize("tests", ["def test_sum(): return add(1, 2) == 3", "def check(f): return f(1, 2) == 3"])
+def test_a_test_that_returns_false_has_failed(tests):
+    assert rewards({"tests": tests, "entry_point": "add"}, RIGHT, WRONG) == [1, 0]
 
 
 def test_tests_that_anything_passes_are_warned_of(caplog):

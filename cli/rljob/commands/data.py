@@ -68,8 +68,12 @@ def sample(
     with _opened(file, overrides, job, output, held_out) as (subject, emit):
         from rljob.checks.episodes import as_text, sampled_episodes
 
+        problems = []
         for line in sampled_episodes(subject, rows):
             emit(line if as_json else as_text(line))
+            problems += [line["problem"]] if "problem" in line else []
+        if problems:
+            raise UserError(f"{len(problems)} of the episodes broke. The first did because {problems[0]}.")
 
 
 @contextmanager

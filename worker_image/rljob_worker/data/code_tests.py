@@ -73,6 +73,7 @@ def _runnable(script: str, entry_point: Any) -> str:
         raise BadRow(f"`tests` is not valid Python: {error}. Mend it.") from None
     used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     calls = []
+    _refuse_what_cannot_fail(tree)
     for node in tree.body:
         match node:
             case ast.Expr(ast.Compare()):
@@ -88,14 +89,29 @@ def _runnable(script: str, entry_point: Any) -> str:
     return "\n".join([script, *calls])
 
 
+def _refuse_what_cannot_fail(tree: ast.Module) -> None:
+    nodes = list(ast.walk(tree))
+    can_fail = any(isinstance(node, ast.Assert | ast.Raise) for node in nodes)
+    coroutines = {node.name for node in tree.body if isinstance(node, ast.AsyncFunctionDef)}
+    for node in nodes:
+        match node:
+            case ast.Assert(ast.Tuple([_, *_])):
+                raise BadRow(f"line {node.lineno} of `tests` asserts a tuple, which cannot fail. Remove its brackets.")
+            case ast.Call(ast.Name("print"), [ast.Compare()]) if not can_fail:
+                raise BadRow(f"line {node.lineno} of `tests` prints a comparison, which cannot fail. Use `assert`.")
+            case ast.Expr(ast.Call(ast.Name(name))) if name in coroutines:
+                raise BadRow(f"line {node.lineno} of `tests` never awaits `{name}`. Write asyncio.run({name}()).")
+
+
 def _call_of(function: ast.FunctionDef | ast.AsyncFunctionDef, entry_point: Any) -> str:
     name, needed = function.name, len(function.args.posonlyargs + function.args.args) - len(function.args.defaults)
     if isinstance(function, ast.FunctionDef) and not function.decorator_list:
         if needed == 0:
-            return f"{name}()"
+            return f"assert {name}() is not False"
         if (name, needed) == ("check", 1) and isinstance(entry_point, str) and entry_point:
-            return f"check({entry_point})"
-    fix = "Call it at the end" + (", or name the function to check in `entry_point`." if name == "check" else ".")
+            return f"assert check({entry_point}) is not False"
+    fix = f"End with asyncio.run({name}())" if isinstance(function, ast.AsyncFunctionDef) else "Call it at the end"
+    fix += ", or name the function to check in `entry_point`." if name == "check" else "."
     raise BadRow(f"`tests` defines `{name}` but never calls it. {fix}")
 
 

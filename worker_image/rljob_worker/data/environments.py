@@ -3,6 +3,7 @@
 from rljob_api.errors import suggest
 from rljob_api.spec.agent import AgentSpec
 from rljob_worker.core.records import Row
+from rljob_worker.data.conversations import as_turns
 from rljob_worker.data.problems import BadRow
 
 
@@ -16,3 +17,12 @@ def environment_of(row: Row, agent: AgentSpec) -> int | None:
     if str(name) not in names:
         raise BadRow(f"agent.environments has no `{str(name)[:60]}`. {suggest(str(name), names)}")
     return names.index(str(name))
+
+
+def check_environment(row: Row, agent: AgentSpec) -> None:
+    place = environment_of(row, agent)
+    if place is not None and agent.environments[place].type == "verifiers":
+        if any(turn["content"] for turn in as_turns(row.prompt, "user")):
+            raise BadRow("has a prompt, but a verifiers task brings its own. Remove it, and data.systemPrompt.")
+        if not str(row.columns.get("task")).isdecimal():
+            raise BadRow("has no whole number in a `task` column. Give the place of one of the environment's tasks.")

@@ -14,7 +14,7 @@ from rljob_api.spec.agent import AgentSpec
 from rljob_worker.core.records import Row
 from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
-from rljob_worker.data.environments import environment_of
+from rljob_worker.data.environments import check_environment
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
@@ -108,7 +108,7 @@ class Rows:
             raise DataError(f"{source.field}.path: {source.name} has no usable rows. Add some, or remove the source.")
 
     def _check_for_agent(self, row: Row, agent: AgentSpec) -> None:
-        environment_of(row, agent)
+        check_environment(row, agent)
         if not agent.program and tools_of(by_lower_case(row.columns), row.padded):
             self.notes.add("the model sees the tools of spec.agent, and not those in the `tools` column.")
 

@@ -23,9 +23,9 @@ _EXIT_SECONDS = 2.0
 class McpServer:
     def __init__(self, spec: ToolSpec) -> None:
         self._spec = spec
-        self._title = (
-            f"the MCP server `{spec.command[0] if spec.command else httpx2.URL(spec.url or '').netloc.decode()}`"
-        )
+        # Other words of a command, and the rest of a URL, may be secrets.
+        names = [word for word in spec.command if word.endswith((".py", ".js"))] or spec.command
+        self._title = f"the MCP server `{names[0] if names else httpx2.URL(spec.url or '').netloc.decode()}`"
         self._process: subprocess.Popen[str] | None = None
         self._session: asyncio.Task[None] | None = None
         self._offered: asyncio.Future[list[Tool]]
