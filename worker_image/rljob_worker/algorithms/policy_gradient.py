@@ -56,11 +56,11 @@ class PolicyGradient(Algorithm, ABC):
 
     def measure(self, update: Update, outputs: Outputs) -> None:
         batch, logprobs = update.batch, outputs.logprobs
-        self.stats.mean("clipped_share", torch.gt(*self._objectives(batch, logprobs)))
+        self.stats.mean("clipped_share", self._is_clipped(batch, logprobs))
         importance = self._importance(batch, logprobs)
         self.stats.mean("importance_weight", importance)
         self.stats.mean("importance_capped_share", importance >= self.settings.importance_weight_cap)
-        mismatch = (_old(batch, logprobs) - batch.per_token["sampled_logprobs"]).abs()
+        mismatch = (_old(batch, logprobs) - batch.per_token["sampled_logprobs"]).abs_()
         self.stats.mean("logprob_mismatch", mismatch)
         self.stats.maximum("logprob_mismatch_max", mismatch)
         self.stats.mean("entropy", outputs.entropies)
@@ -70,9 +70,15 @@ class PolicyGradient(Algorithm, ABC):
     def _objectives(self, batch: Batch, logprobs: Tensor) -> tuple[Tensor, Tensor]:
         """Per token: the advantage times the ratio, and times the clipped ratio."""
         ratio, advantage = self._ratio(batch, logprobs), batch.per_token["advantage"]
-        low, high = self.settings.clip_low, self.settings.clip_high or self.settings.clip_low
-        clipped = advantage * ratio.clamp(1 - low, 1 + high)
-        return advantage * ratio, clipped
+        return advantage * ratio, advantage * ratio.clamp(*self._ratio_range)
+
+    def _is_clipped(self, batch: Batch, logprobs: Tensor) -> Tensor:
+        ratio, advantage, (low, high) = self._ratio(batch, logprobs), batch.per_token["advantage"], self._ratio_range
+        return torch.where(advantage > 0, ratio > high, (advantage < 0) & (ratio < low))
+
+    @property
+    def _ratio_range(self) -> tuple[float, float]:
+        return 1 - self.settings.clip_low, 1 + (self.settings.clip_high or self.settings.clip_low)
 
     def _ratio(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """Per token: the current policy's probability over the old one's."""

@@ -11,7 +11,7 @@ _SMALLEST_SPREAD = 1e-4
 
 
 def ratio_of(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp_()
 
 
 def kl_estimate(estimator: str, logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
