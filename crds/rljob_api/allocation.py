@@ -27,6 +27,8 @@ class Layout:
     data: int = 1
     tensor: int = 1
     pipeline: int = 1
+    context: int = 1
+    expert: int = 1
 
     @property
     def devices(self) -> int:

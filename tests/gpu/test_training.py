@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from rljob_api.memory import CHUNK_LOGITS
 from rljob_worker.core.batch import Batch
 from rljob_worker.modeling import attention
+from rljob_worker.modeling.attention import Form
 from rljob_worker.modeling.head import language_outputs
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.outputs import Wants
@@ -76,7 +77,7 @@ def test_a_long_prompts_keys_are_held_once(gpu):
         patch.object(attention, "_forward", wraps=attention._forward) as kernel,
         torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor),
     ):
-        output = segments.attend(0, query, key, value, 0.5, None)
+        output = segments.attend(0, query, key, value, Form(0.5))
     gradients = torch.autograd.grad(output, (query, key, value), pull.to(gpu))
 
     assert key.shape == (16_176, 1, 8)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from rljob_worker.modeling import blockwise, passes
+from rljob_worker.modeling.attention import Form
 from rljob_worker.modeling.packing import lay_out
 
 # Two tokens, so that sequences often start alike, contain each other or are equal.
@@ -27,7 +28,8 @@ def test_outputs_and_gradients_equal_the_plain_ones(sequences, window, block, sh
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, heads, tokens.numel(), 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
     with patch.object(blockwise, "FEWEST_QUERIES", block), patch.object(passes, "SHORTEST_SHARED", shortest):
-        actual = segments.attend(0, *(each[0].transpose(0, 1) for each in inputs), 0.3, window)[None, torch.cat(paths)]
+        heads = (each[0].transpose(0, 1) for each in inputs)
+        actual = segments.attend(0, *heads, Form(0.3, window))[None, torch.cat(paths)]
     expected = torch.cat([plain_attention(*(tensor[:, :, path] for tensor in inputs), window) for path in paths], 1)
 
     assert [tokens[0, path].tolist() for path in paths] == sequences

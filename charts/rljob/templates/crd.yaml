@@ -369,6 +369,10 @@ spec:
                     description: 'Upper limit of that weight. Default: 5.0.'
                     type: number
                     minimum: 1
+                  routingReplay:
+                    description: 'For a mixture of experts: train each token on the experts that the generator chose.
+                      Default: false.'
+                    type: boolean
                   miniBatches:
                     description: 'Optimizer updates that each pass over a step''s batch makes. Default: 1.'
                     type: integer
@@ -617,6 +621,14 @@ spec:
                             maxItems: 64
                             items:
                               type: string
+                      balancingCoefficient:
+                        description: 'For a mixture of experts: weight of the loss that evens out each sequence''s experts.
+                          Default: 0.0.'
+                        type: number
+                        minimum: 0
+                      freezeVision:
+                        description: 'With images: do not train the vision tower and its projector. Default: false.'
+                        type: boolean
                       randomWeights:
                         description: 'Use only the model''s config, and start from random weights. Default: false.'
                         type: boolean
@@ -727,6 +739,14 @@ spec:
                             maxItems: 64
                             items:
                               type: string
+                      balancingCoefficient:
+                        description: 'For a mixture of experts: weight of the loss that evens out each sequence''s experts.
+                          Default: 0.0.'
+                        type: number
+                        minimum: 0
+                      freezeVision:
+                        description: 'With images: do not train the vision tower and its projector. Default: false.'
+                        type: boolean
                       randomWeights:
                         description: 'Use only the model''s config, and start from random weights. Default: false.'
                         type: boolean
@@ -837,6 +857,14 @@ spec:
                             maxItems: 64
                             items:
                               type: string
+                      balancingCoefficient:
+                        description: 'For a mixture of experts: weight of the loss that evens out each sequence''s experts.
+                          Default: 0.0.'
+                        type: number
+                        minimum: 0
+                      freezeVision:
+                        description: 'With images: do not train the vision tower and its projector. Default: false.'
+                        type: boolean
                       randomWeights:
                         description: 'Use only the model''s config, and start from random weights. Default: false.'
                         type: boolean

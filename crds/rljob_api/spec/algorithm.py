@@ -20,6 +20,7 @@ _ONLINE = {
     "mini_batches",
     "update_epochs",
     "entropy_coefficient",
+    "routing_replay",
 }
 _POLICY_GRADIENT = _ONLINE | {
     "kl_coefficient",
@@ -78,6 +79,9 @@ class AlgorithmSpec(Section):
         "weights, or all, which also corrects the generator's rounding.",
     )
     importance_weight_cap: float = Field(5.0, ge=1, description="Upper limit of that weight.")
+    routing_replay: bool = Field(
+        False, description="For a mixture of experts: train each token on the experts that the generator chose."
+    )
     mini_batches: int = Field(1, ge=1, description="Optimizer updates that each pass over a step's batch makes.")
     update_epochs: int = Field(1, ge=1, description="Passes over each step's batch.")
     entropy_coefficient: float = Field(0.0, ge=0, description="Weight of the entropy bonus.")

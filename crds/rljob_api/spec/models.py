@@ -3,6 +3,7 @@
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
+from pydantic.alias_generators import to_camel
 
 from rljob_api.spec.base import FieldError, Section
 
@@ -77,6 +78,10 @@ class ModelSpec(ModelSource):
     optimizer: OptimizerSpec = Field(OptimizerSpec(), description="AdamW and its schedule.")
     activation_checkpointing: bool = Field(False, description="Recompute each layer's activations to save memory.")
     lora: LoraSpec | None = Field(None, description="Train low-rank adapters in place of all weights.")
+    balancing_coefficient: float = Field(
+        0.0, ge=0, description="For a mixture of experts: weight of the loss that evens out each sequence's experts."
+    )
+    freeze_vision: bool = Field(False, description="With images: do not train the vision tower and its projector.")
     random_weights: bool = Field(False, description="Use only the model's config, and start from random weights.")
 
 
@@ -93,9 +98,9 @@ class ModelsSpec(Section):
     def _check_roles(self) -> Self:
         if not self.actor.has_source:
             raise FieldError("actor.path", "is required. Give a hub name or a folder, or use fromJob.")
-        for field in ("optimizer", "lora"):
+        for field in ("optimizer", "lora", "balancing_coefficient", "freeze_vision"):
             if self.reference and field in self.reference.model_fields_set:
-                raise FieldError(f"reference.{field}", "the reference is never trained. Remove it.")
+                raise FieldError(f"reference.{to_camel(field)}", "the reference is never trained. Remove it.")
         return self
 
     def resolved(self, role: Literal["actor", "reference", "critic"]) -> ModelSpec:

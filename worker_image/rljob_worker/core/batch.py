@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rljob_worker.core.records import Tokens
+from rljob_worker.core.records import Image, Tokens
 from rljob_worker.core.runs import positions_of_runs, take_runs
 from rljob_worker.runtime.devices import upload
 
@@ -32,6 +32,9 @@ class Batch:
     whole_groups: bool = False
     per_token: dict[str, Tensor] = field(default_factory=dict)
     per_sequence: dict[str, Tensor] = field(default_factory=dict)
+    # For each of `tokens`, the experts that the generator chose: [tokens, layers, choices], with -1 where unknown.
+    experts: Tensor | None = None
+    images: tuple[tuple[Image, ...], ...] = ()  # per sequence, unless none has any
 
     @classmethod
     def of(cls, groups: Sequence[Sequence[Tokens]], whole_groups: bool = False) -> Self:
@@ -44,6 +47,7 @@ class Batch:
             lengths=torch.tensor([len(sequence.ids) for sequence in sequences], dtype=torch.long),
             groups=torch.tensor([number for number, group in enumerate(groups) for _ in group], dtype=torch.long),
             whole_groups=whole_groups,
+            images=tuple(s.images for s in sequences) if any(s.images for s in sequences) else (),
         )
 
     def __len__(self) -> int:
@@ -86,6 +90,8 @@ class Batch:
             tokens=tokens,
             loss_mask=loss_mask,
             per_token=dict(zip(self.per_token, per_token, strict=True)),
+            experts=None if self.experts is None else take_runs([self.experts], self._held(self.lengths), chosen)[0],
+            images=tuple(self.images[index] for index in chosen.tolist()) if self.images else (),
             **self._facts_of(chosen),
         )
         vars(selected)["loss_lengths"] = self.loss_lengths[chosen]

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -9,6 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 
 Conversation = list[dict[str, Any]]
 Text = str | Conversation
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image file's bytes. It stays encoded until a model is about to see it."""
+
+    data: bytes = field(repr=False)
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,9 @@ class Tokens:
 
     ids: list[int]
     loss_mask: list[bool]
+    images: tuple[
+        Image, ...
+    ] = ()  # in order. `ids` has each one's placeholders, as the model's processor lays them out
 
 
 @dataclass(frozen=True)

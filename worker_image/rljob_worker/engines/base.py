@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +26,7 @@ class EngineConfig:
     temperature: float = 1.0  # divides the logits before log-probabilities and entropies
     keeps_whole: bool = False  # whether sharded weights and gradients may stay whole from one micro-batch to the next
     on_progress: Callable[[], None] = lambda: None  # called for each micro-batch, and each tensor that is moved
+    sees_images: bool = False  # whether the job has any, so that the model is built with its vision tower
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class TrainResult:
     grad_norm: float  # before clipping
     updated: bool  # false if the gradient was not finite, which leaves weights and optimizer as they were
     operations: int  # the model's arithmetic on all ranks, with nothing counted twice; 0 if its sizes are unknown
+    metrics: dict[str, float] = field(default_factory=dict)  # of its experts
 
 
 class Engine(Protocol):

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.stored import StoredWeights
 from rljob_worker.modeling.loading import (
     attention_argument,
+    can_pack,
     explained,
     load_config,
     model_class,
     named_weights,
     with_head,
 )
+from rljob_worker.modeling.longrope import switch_of
+from rljob_worker.modeling.packing import Packer, pack, pad
 from rljob_worker.weights.names import aliases_of
 
 
@@ -70,12 +74,15 @@ class Blueprint:
         self.aliases = aliases_of(self.model)
         self._stored = None if spec.random_weights else StoredWeights(config.folder, self.model, self.aliases)
         self._check_complete()
+        packs = can_pack(self.model_config)
+        self.packer = Packer(pack if packs else partial(pad, switch=switch_of(self.model_config)), packs)
 
     def build(self, dtype: torch.dtype) -> Any:
         config = self._config
         with explained(config.folder, "architecture"):
             trusted = config.replica.model.trust_remote_code
-            return empty_model(self.model_config, model_class(config.head), trusted, dtype)
+            model = empty_model(self.model_config, model_class(config.head), trusted, dtype)
+        return model.requires_grad_(config.replica.trained)
 
     def starting_weight(self, name: str) -> Tensor:
         if self._stored is None or name not in self._stored:

@@ -34,6 +34,11 @@ class Grid:
         return ((self.layout.pipeline - 1) * self.layout.data + data_index) * self.layout.tensor
 
     @property
+    def is_lead(self) -> bool:
+        """Whether it speaks for the ranks of its stage that compute on the same sequences."""
+        return self.index("tensor") == 0
+
+    @property
     def is_first_stage(self) -> bool:
         return self.index("pipeline") == 0
 

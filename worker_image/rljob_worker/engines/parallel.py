@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -20,12 +19,10 @@ from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.stage import stages_of_modules
 from rljob_worker.engines.update_counter import UpdateCounter
-from rljob_worker.engines.work import LayOut, Work, output_ranks, share_out
+from rljob_worker.engines.work import Work, output_ranks, share_out
 from rljob_worker.modeling.leaves import check_leaves
-from rljob_worker.modeling.loading import can_pack, compute_dtype
-from rljob_worker.modeling.longrope import switch_of
+from rljob_worker.modeling.loading import compute_dtype
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
-from rljob_worker.modeling.packing import pack, pad
 
 # A trained weight in float32, and AdamW's two running means of it.
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
@@ -42,8 +39,7 @@ class ParallelEngine(ABC):
         self._dtype = compute_dtype("float32" if config.replica.backend == "mock" else self._spec.dtype, self._device)
         self._counter = UpdateCounter(scales=self._dtype == torch.float16)
         self._sizes = Dimensions.read(blueprint.model_config.to_dict())
-        self._packed = can_pack(blueprint.model_config)
-        self._lay_out: LayOut = pack if self._packed else partial(pad, switch=switch_of(blueprint.model_config))
+        self._packer = blueprint.packer
         check_leaves(self._device, self._dtype)
         self._offloaded: Offloaded | None = None
         holders = self._stages_by_name()
@@ -84,7 +80,7 @@ class ParallelEngine(ABC):
 
     def evaluate(self, batch: Batch, loss: Loss | None, wants: Wants = LOGPROBS_ONLY) -> tuple[Outputs, float]:
         self._bring_back()
-        work = Work(batch, self._config, self._grid, self._lay_out, wants, loss, trains=False)
+        work = Work(batch, self._config, self._grid, self._packer, wants, loss, trains=False)
         with torch.no_grad():
             self._run(work)
         return work.gather()[:2]
@@ -92,7 +88,7 @@ class ParallelEngine(ABC):
     def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY) -> TrainResult:
         if not self._trained:
             raise ValueError(f"{self._config.replica.name} is frozen")
-        work = Work(batch, self._config, self._grid, self._lay_out, wants, loss)
+        work = Work(batch, self._config, self._grid, self._packer, wants, loss)
         with torch.enable_grad():
             grad_norm = self._update(work, learning_rate)
         updated = math.isfinite(grad_norm)
@@ -100,14 +96,15 @@ class ParallelEngine(ABC):
         if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
             self._counter.record(updated)
         # A backward pass costs a forward pass for the inputs' gradients, and another for the weights'.
-        return TrainResult(total, outputs, grad_norm, updated, operations * (2 if self._spec.lora else 3))
+        operations *= 2 if self._spec.lora else 3
+        return TrainResult(total, outputs, grad_norm, updated, operations, work.expert_metrics())
 
     def data_parallel_shares(self, batch: Batch) -> list[list[int]]:
-        shares = share_out(batch, self._config, self._grid, self._lay_out)
+        shares = share_out(batch, self._config, self._grid, self._packer)
         return [sorted(index for micro_batch in share for index in micro_batch) for share in shares]
 
     def place(self, batch: Batch) -> Tensor:
-        return output_ranks(share_out(batch, self._config, self._grid, self._lay_out), self._grid)
+        return output_ranks(share_out(batch, self._config, self._grid, self._packer), self._grid)
 
     def weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
         self._bring_back()

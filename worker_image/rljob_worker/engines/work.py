@@ -1,7 +1,6 @@
 """One rank's part of a call: its micro-batches, and the outputs and loss that they come to."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -16,23 +15,21 @@ from rljob_worker.core.runs import take_runs
 from rljob_worker.core.share import borrow, carry, held_by_each, part_of
 from rljob_worker.engines.base import EngineConfig, Loss
 from rljob_worker.engines.grid import Grid
-from rljob_worker.modeling.outputs import OUTPUT_NAMES, Head, Outputs, Wants
-from rljob_worker.modeling.packing import Pack, pack
+from rljob_worker.modeling.outputs import OUTPUT_NAMES, Outputs, Wants
+from rljob_worker.modeling.packing import Pack, Packer
 from rljob_worker.modeling.splitting import MicroBatch, split
 from rljob_worker.runtime.devices import upload
 
-LayOut = Callable[[Batch, Head], Pack]
 
-
-def share_out(batch: Batch, config: EngineConfig, grid: Grid, lay_out: LayOut) -> list[list[MicroBatch]]:
+def share_out(batch: Batch, config: EngineConfig, grid: Grid, packer: Packer) -> list[list[MicroBatch]]:
     """Each data-parallel rank's micro-batches."""
-    layout, budget = grid.layout, config.max_tokens
+    layout, budget = grid.layout, config.max_tokens * grid.layout.context
     if not len(batch):
         return [[] for _ in range(layout.data)]
     if layout.pipeline > 1:
         # Stages work at the same time only if there are more micro-batches than stages.
         budget = min(budget, math.ceil(int(batch.lengths.sum()) / (layout.data * 2 * layout.pipeline)))
-    return split(batch, config.head, layout.data, budget, packed=lay_out is pack)
+    return split(batch, config.head, layout.data, budget, packed=packer.packs)
 
 
 def output_ranks(shares: list[list[MicroBatch]], grid: Grid) -> Tensor:
@@ -54,15 +51,15 @@ class Work:
         batch: Batch,
         config: EngineConfig,
         grid: Grid,
-        lay_out: LayOut,
+        packer: Packer,
         wants: Wants,
         loss: Loss | None = None,
         trains: bool = True,
     ) -> None:
         """A collective: it fetches the sequences that this rank computes and does not hold."""
         self.wants, self.trains = wants, trains
-        self._batch, self._config, self._grid, self._lay_out, self._loss = batch, config, grid, lay_out, loss
-        shares = share_out(batch, config, grid, lay_out)
+        self._batch, self._config, self._grid, self._packer, self._loss = batch, config, grid, packer, loss
+        shares = share_out(batch, config, grid, packer)
         self._share = shares[grid.index("data")]
         self._count = max(grid.layout.pipeline, *map(len, shares))
         self._output_ranks = output_ranks(shares, grid)
@@ -104,7 +101,7 @@ class Work:
     def gather(self, sizes: Dimensions | None = None) -> tuple[Outputs, float, int]:
         """The outputs that go with this rank's batch; and the whole's loss and its forward pass's operations."""
         ranks, batch = self._grid.ranks, self._batch
-        counted = self._grid.index("tensor") == 0
+        counted = self._grid.is_lead
         own = self._own_outputs() if counted else {}
         loss = sum(map(float, self._losses)) if counted else 0
         operations = sum(sizes.operations(*counts) for counts in self._counts) if sizes and counted else 0
@@ -119,11 +116,14 @@ class Work:
             (outputs[name],) = carry([values], runs, self._output_ranks, wanted, ranks)
         return Outputs(**outputs), float(sum(each[1] for each in told)), sum(each[2] for each in told)
 
+    def expert_metrics(self) -> dict[str, float]:
+        return {}
+
     def _pack(self, index: int) -> tuple[Batch, Pack]:
         if index not in self._packed:
             real = index < len(self._share)
             part = part_of(self._at_hand, self._share[index]) if real else Batch.of([[Tokens([0, 0], [False, True])]])
-            self._packed[index] = part, self._lay_out(part, self._config.head)
+            self._packed[index] = part, self._packer.lay_out(part, self._config.head)
         return self._packed[index]
 
     def _own_outputs(self) -> dict[str, Tensor]:

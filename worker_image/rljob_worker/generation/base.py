@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import PlainSerializer, PlainValidator
 
+from rljob_worker.core.records import Image
+
 
 def _binary(typecode: str) -> tuple[Any, ...]:
     """In a message, an array is its bytes."""
@@ -21,7 +23,7 @@ def _binary(typecode: str) -> tuple[Any, ...]:
     return PlainValidator(read), PlainSerializer(lambda values: read(values).tobytes(), bytes)
 
 
-_INTEGERS, _FLOATS = _binary("i"), _binary("f")
+_INTEGERS, _SHORTS, _FLOATS = _binary("i"), _binary("h"), _binary("f")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Request:
     sampling: Sampling
     generated: Annotated[Sequence[int], *_INTEGERS] = ()
     keep: bool = False  # a later request is likely to start with this one's tokens, so they should stay in the cache
+    images: tuple[Image, ...] = ()  # those whose placeholders are in `prompt`
+    experts_from: int | None = None  # the first position whose experts are wanted
 
 
 @dataclass
@@ -55,6 +59,8 @@ class Completion:
     logprobs: Annotated[array, *_FLOATS] = field(default_factory=partial(array, "f"))
     versions: Annotated[array, *_INTEGERS] = field(default_factory=partial(array, "i"))
     finish: Literal["stop", "length", "interrupted"] = "interrupted"
+    # If it has any token: [positions, layers with experts, choices], from `experts_from` up to its last but one.
+    experts: Annotated[array, *_SHORTS] = field(default_factory=partial(array, "h"))
 
 
 class Generator(Protocol):

@@ -1,7 +1,8 @@
 """Our attention function. It asks the `segments` argument of the model's forward which tokens see which."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,13 +15,31 @@ from rljob_worker.modeling.cuda.fusing import fused
 from rljob_worker.modeling.leaves import Examples, Leaf
 from rljob_worker.modeling.passes import Parts, Pass, passes_of
 from rljob_worker.modeling.paths import Run
+from rljob_worker.modeling.rows import Rows
 
 ATTENTION = "rljob"
 
 
+class Form(NamedTuple):
+    """How a layer attends."""
+
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None  # for each query head, the score of a key that has no value
+
+
+# A recurrent or convolutional layer's own forward, from [rows, tokens, width] and maybe transformers' cache.
+Mixer = Callable[[Tensor, Any], Tensor]
+
+
 class Attends(Protocol):
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    """The two ways in which tokens meet."""
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
         """Takes and gives [tokens, heads, width]."""
+
+    def recur(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Takes and gives [tokens, width]."""
 
 
 @dataclass(frozen=True)
@@ -29,19 +48,31 @@ class Segments:
 
     runs: tuple[Run, ...]
     _passes: dict[int | None, list[Pass]] = field(default_factory=dict, repr=False, compare=False)
+    _rows: list[Rows] = field(default_factory=list, repr=False, compare=False)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._passes:
-            self._passes[window] = passes_of(self.runs, window, value.device)
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+        if form.window not in self._passes:
+            self._passes[form.window] = passes_of(self.runs, form.window, value.device)
         query, key = query.to(value.dtype), key.to(value.dtype)
-        output: Tensor = _OverTree.apply(query, key, value, self._passes[window], scale)
+        output: Tensor = _OverTree.apply(query, key, value, form.sinks, self._passes[form.window], form.scale)
         return output
 
+    def recur(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """Each sequence goes through it whole and in a row of its own, so no state passes from one to the next."""
+        if not self._rows:
+            self._rows.append(Rows.of(self.runs, hidden.device))
+        return self._rows[0].through(lambda rows: mixer(rows, None), hidden)
 
-def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: Parts, scale: float) -> Tensor:
+
+def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: Parts, form: Form) -> Tensor:
     """One pass, with no gradient."""
-    output: Tensor = _forward(query.to(value.dtype), key, value, parts, scale)[0]
-    return output
+    return with_sinks(*_forward(query.to(value.dtype), key, value, parts, form.scale), form.sinks)[0]
+
+
+def with_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    if sinks is None:
+        return output, log_totals
+    return (output * (log_totals - sinks).sigmoid()[..., None]).to(output.dtype), log_totals.logaddexp(sinks.float())
 
 
 class _OverTree(torch.autograd.Function):
@@ -51,19 +82,22 @@ class _OverTree(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, passes: list[Pass], scale: float) -> Any:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, passes: list[Pass], scale: float
+    ) -> Any:
         (_, seen, parts), *later = passes
         output, log_totals = _forward(query, key[seen], value[seen], parts, scale)
         for own, seen, parts in later:
             more = _forward(query[own], key[seen], value[seen], parts, scale)
             output[own], log_totals[own] = _mix(output[own], log_totals[own], *more)
-        ctx.save_for_backward(query, key, value, output, log_totals)
+        output, log_totals = with_sinks(output, log_totals, sinks)
+        ctx.save_for_backward(query, key, value, sinks, output, log_totals)
         ctx.passes, ctx.scale = passes, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, d_output: Tensor) -> Any:
-        query, key, value, output, log_totals = ctx.saved_tensors
+        query, key, value, sinks, output, log_totals = ctx.saved_tensors
         d_query, d_key, d_value = None, *(torch.zeros_like(tensor, dtype=torch.float32) for tensor in (key, value))
         for own, seen, parts in ctx.passes:
             inputs = d_output[own], query[own], key[seen], value[seen], output[own], log_totals[own]
@@ -71,7 +105,10 @@ class _OverTree(torch.autograd.Function):
             d_query = for_query if d_query is None else _add(d_query, own, for_query)
             _add(d_key, seen, for_key)
             _add(d_value, seen, for_value)
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
+        d_sinks = None
+        if ctx.needs_input_grad[3]:
+            d_sinks = -((sinks - log_totals).exp() * (d_output.float() * output).sum(-1)).sum(0).to(sinks.dtype)
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), d_sinks, None, None
 
 
 def _add(total: Tensor, where: slice | Tensor, share: Tensor) -> Tensor:
@@ -128,7 +165,7 @@ def _attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return segments.attend(module.layer_idx, query, key, value, scaling, sliding_window)[None], None
+    return segments.attend(module.layer_idx, query, key, value, Form(scaling, sliding_window))[None], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from rljob_api.dimensions import has_fused_layers
-from rljob_worker.modeling.attention import Attends
+from rljob_worker.modeling.attention import Attends, Form
 from rljob_worker.modeling.elementwise import gate, normalize, rotate
 from rljob_worker.modeling.loading import can_pack
 
@@ -60,7 +60,7 @@ def _layer(
     if hasattr(attention, "q_norm"):
         query, key = attention.q_norm(query), attention.k_norm(key)
     query, key = rotate(query, *position_embeddings), rotate(key, *position_embeddings)
-    attended = segments.attend(attention.layer_idx, query, key, value, attention.scaling, window)
+    attended = segments.attend(attention.layer_idx, query, key, value, Form(attention.scaling, window))
     hidden = hidden + attention.o_proj(attended.flatten(1))
     change: Tensor = layer.mlp.down_proj(gate(*widen(layer.post_attention_layernorm(hidden))))
     return hidden[None] + change

@@ -1,5 +1,6 @@
 """Lays a micro-batch out as a model's inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
@@ -36,6 +37,14 @@ class Pack:
         """A copy for one pass. The masks that attention caches go with it, so that they do not add up over a batch."""
         tensors = {name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, segments=self.segments and Segments(self.segments.runs), **tensors)
+
+
+@dataclass(frozen=True)
+class Packer:
+    """How one model wants its micro-batches."""
+
+    lay_out: Callable[[Batch, Head], Pack]
+    packs: bool
 
 
 def model_inputs(batch: Batch, head: Head) -> list[tuple[Tensor, Tensor]]:

@@ -110,6 +110,8 @@ class Trainer:
             stats.mean("loss", result.loss)
             stats.mean("grad_norm", result.grad_norm)
             stats.set({"learning_rate": rate})
+            for name, value in result.metrics.items():
+                stats.mean(name, value)
             if result.operations:
                 ranks = self._context.ranks
                 stats.mean("mfu", result.operations / (seconds * ranks.size * peak_operations(ranks.device)), seconds)

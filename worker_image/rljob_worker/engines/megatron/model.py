@@ -16,7 +16,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
-from rljob_worker.modeling.attention import Segments
+from rljob_worker.modeling.attention import Form, Segments
 from rljob_worker.modeling.head import sharded_language_outputs
 from rljob_worker.modeling.outputs import Outputs, Wants
 from rljob_worker.modeling.packing import Pack
@@ -141,7 +141,7 @@ class _Attention(nn.Module):
         query, key = apply_rotary_pos_emb(query, key, context.cos[0], context.sin[0])
         kinds = getattr(context.original_config, "layer_types", None)
         window = context.original_config.sliding_window if kinds and kinds[self._layer] == "sliding_attention" else None
-        attended = context.segments.attend(self._layer, query, key, value, query.shape[-1] ** -0.5, window)
+        attended = context.segments.attend(self._layer, query, key, value, Form(query.shape[-1] ** -0.5, window))
         return attended.flatten(1)[:, None]
 
 

@@ -34,7 +34,7 @@ class TorchEngine(ParallelEngine):
         self._sharded = grid.layout.data > 1 and not is_mock
         self._plan = tensor_plan(blueprint.model) if grid.layout.tensor > 1 else {}
 
-        model = blueprint.build(self._dtype).requires_grad_(self._trained)
+        model = blueprint.build(self._dtype)
         self._adapters = None
         if self._spec.lora and self._trained:
             self._adapters = Adapters(model, self._spec.lora, blueprint.field, trains_head=config.head != "language")
@@ -76,7 +76,7 @@ class TorchEngine(ParallelEngine):
             for index in range(len(work)):
                 if self._sharded and self._config.keeps_whole:
                     keep_whole(self._stage, more_follow=index < len(work) - 1)
-                with cheap_results_recomputed() if self._tuned_for_cpu and self._packed else nullcontext():
+                with cheap_results_recomputed() if self._tuned_for_cpu and self._packer.packs else nullcontext():
                     loss = self._stage(work, index)
                 if work.trains:
                     (loss * self._counter.factor).backward()

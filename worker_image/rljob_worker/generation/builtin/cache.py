@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from rljob_worker.modeling.attention import Segments, attend_in_parts
+from rljob_worker.modeling.attention import Form, Segments, attend_in_parts
 from rljob_worker.modeling.cached_attention import attend_to_cache
 from rljob_worker.modeling.extents import Extents
 from rljob_worker.modeling.passes import Parts
@@ -42,9 +42,9 @@ class Prefill:
     sources: Tensor
     slots: Tensor
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
         self.cache.write(layer, self.slots, key[self.sources], value[self.sources])
-        return self.segments.attend(layer, query, key, value, scale, window)
+        return self.segments.attend(layer, query, key, value, form)
 
 
 @dataclass(frozen=True)
@@ -62,13 +62,13 @@ class Continue:
     lengths: list[int]
     _parts: dict[int | None, Parts] = field(default_factory=dict)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._parts:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+        if (window := form.window) not in self._parts:
             self._parts[window] = Parts(self.new_lengths, self.lengths, True, window, value.device)
         stored = self.cache.write(layer, self.slots, key, value)
         stored.index_copy_(2, self.copies[0], stored.index_select(2, self.copies[1]))
         keys, values = stored.index_select(2, self.seen).transpose(1, 2)
-        return attend_in_parts(query, keys, values, self._parts[window], scale)
+        return attend_in_parts(query, keys, values, self._parts[window], form)
 
 
 class Decode:
@@ -85,10 +85,10 @@ class Decode:
         self._slots = (self._starts + self._counts - 1).gather(1, last)[:, 0]
         self._extents: dict[int | None, Extents] = {}
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        if window not in self._extents:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
+        if (window := form.window) not in self._extents:
             unseen = (self._positions + 1 - window - self._firsts).clamp(min=0).minimum(self._counts) if window else 0
             self._extents[window] = Extents(self._starts + unseen, self._counts - unseen, self._size)
         keys, values = self._cache.write(layer, self._slots, key, value)
-        output: Tensor = attend_to_cache(query, keys, values, self._extents[window], scale)
+        output: Tensor = attend_to_cache(query, keys, values, self._extents[window], form.scale)
         return output
