@@ -48,7 +48,7 @@ class Tokens:
     loss_mask: list[bool]
     images: tuple[
         Image, ...
-    ] = ()  # in order. `ids` has each one's placeholders, as the model's processor lays them out
+    ] = ()  # in order. `ids` has their placeholders, as the processor lays them out
 
 
 @dataclass(frozen=True)

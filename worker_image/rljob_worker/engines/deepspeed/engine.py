@@ -37,7 +37,7 @@ class DeepSpeedEngine(ParallelEngine):
         if self._dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
             raise ManifestError(f"{blueprint.field}.dtype: DeepSpeed has no float16 on this device. Use bfloat16.")
 
-        model = blueprint.build(self._dtype).requires_grad_(self._trained)
+        model = blueprint.build(self._dtype)
         self._in_turn = InTurn(Stage(model, config, grid, self._dtype), grid)
         plan = tensor_plan(blueprint.model) if grid.layout.tensor > 1 else {}
         self._split_along = split_tensors(model, plan, grid)
@@ -75,7 +75,7 @@ class DeepSpeedEngine(ParallelEngine):
         group = self._mpu.get_data_parallel_group()
         deepspeed.zero.Init(stage, group, config_dict_or_path=settings, dtype=self._dtype, mpu=self._mpu)
         stage.network.model._apply(lambda t: t if hasattr(t, "ds_id") else t.to(self._device))
-        if self._config.head == "language" and self._packed:
+        if self._config.head == "language" and self._packer.packs:
             # Our head reads this weight without calling its module, which is when ZeRO would gather it.
             deepspeed.zero.register_external_parameter(stage, stage.network.model.get_output_embeddings().weight)
 
