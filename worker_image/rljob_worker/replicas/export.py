@@ -17,24 +17,28 @@ from rljob_worker.engines.blueprint import empty_model
 from rljob_worker.engines.stored import StoredTensors
 from rljob_worker.modeling.loading import is_classifier, load_config, model_class, named_weights, with_head
 from rljob_worker.modeling.outputs import Head
-from rljob_worker.weights.files import CODE_FILES, GENERATION_CONFIG
+from rljob_worker.weights.files import CODE_FILES, GENERATION_CONFIG, PROCESSOR_FILES
 from rljob_worker.weights.names import Conversion, Names, aliases_of
 from rljob_worker.weights.shards import write_shards
-
-_PROCESSOR_FILES = "*processor_config.json"
 
 
 class Exporter:
     """It takes all that it needs from the input now, since that folder may be replaced while the job trains."""
 
     def __init__(
-        self, spec: RLJobSpec, folder: Path, tokenizer: Any, end_tokens: Collection[int], warn: Callable[[str], None]
+        self,
+        spec: RLJobSpec,
+        folder: Path,
+        tokenizer: Any,
+        end_tokens: Collection[int],
+        warn: Callable[[str], None],
+        sees_images: bool = False,
     ) -> None:
         actor = spec.models.actor
         head: Head = "score" if spec.algorithm.name == "rewardModel" else "language"
         self._tokenizer, self._warn = tokenizer, warn
         config = with_head(load_config(folder, actor.trust_remote_code), head)
-        self._model = empty_model(config, model_class(head), actor.trust_remote_code)
+        self._model = empty_model(config, model_class(head, sees_images), actor.trust_remote_code)
         self._empty = {name: tensor.to("meta") for name, tensor in named_weights(self._model)}
 
         stored = None if actor.random_weights else StoredTensors(folder)
@@ -51,7 +55,7 @@ class Exporter:
         if stored:
             self._check_ties(stored)
 
-        patterns = [GENERATION_CONFIG, _PROCESSOR_FILES, *([CODE_FILES] if getattr(config, "auto_map", None) else [])]
+        patterns = [GENERATION_CONFIG, PROCESSOR_FILES, *([CODE_FILES] if getattr(config, "auto_map", None) else [])]
         self._files = {file.name: file.read_bytes() for pattern in patterns for file in folder.glob(pattern)}
         unreachable = unreachable_tokens(end_tokens, config.to_dict())
         self._add_end_tokens(set(end_tokens) - unreachable)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 CODE_FILES = "*.py"
+PROCESSOR_FILES = "*processor_config.json"
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from rljob_worker.weights.files import CODE_FILES, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
+from rljob_worker.weights.files import CODE_FILES, CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES
 from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.shards import write_shards
 
-_MODEL_FILES = (CONFIG, GENERATION_CONFIG, CODE_FILES, *TOKENIZER_FILES)
+_MODEL_FILES = (CONFIG, GENERATION_CONFIG, CODE_FILES, PROCESSOR_FILES, *TOKENIZER_FILES)
 
 
 def spool(weights: Iterator[tuple[str, Tensor]], model: Path, folder: Path, dtype: torch.dtype) -> Inventory:
