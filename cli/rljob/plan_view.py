@@ -4,10 +4,23 @@ from typing import Any
 
 from rljob.sizing import GIB, Sizing
 from rljob.terminal import table
+from rljob_api.dimensions import Dimensions
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJob
 
 _PODS_LISTED = 8
+_PARTS = {
+    "weights": "weights",
+    "optimizer": "optimizer",
+    "gradients": "gradients",
+    "activations": "activations",
+    "logits": "logits",
+    "gathered": "gathered weights",
+    "generator": "generator",
+    "cache": "generator's cache",
+    "states": "recurrent states",
+    "runtime": "runtime",
+}
 
 
 def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str]) -> dict[str, Any]:
@@ -30,10 +43,17 @@ def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[s
                 "refreshedFrom": replica.refreshed_from,
                 "adaptersOff": replica.adapters_off,
                 "offloaded": replica.offloaded,
+                "parameters": sizing.models[replica.name].parameters if sizing else None,
+                "activeParameters": sizing.models[replica.name].active_parameters if sizing else None,
             }
             for replica in plan.replicas
         ],
         "memoryBytes": sizing.memory if sizing else None,
+        "memoryPartsBytes": sizing.parts if sizing else None,
+        "hostMemoryBytes": sizing.host if sizing else None,
+        "cacheRoomBytes": sizing.cache_room if sizing else None,
+        "cacheRoomTokens": sizing.cache_room_tokens if sizing else None,
+        "checkpointBytes": sizing.checkpoint if sizing else None,
         "microBatchTokens": sizing.micro_batch_tokens if sizing else None,
         "stagingBytes": sizing.staging if sizing else None,
         "warnings": warnings,
@@ -81,8 +101,43 @@ def _sizes(job: RLJob, sizing: Sizing | None) -> list[str]:
         return ["Memory: not estimated, since a model's config.json is not here. Name one with --model-config."]
     device = "process" if job.spec.accelerator == "cpu" else "GPU"
     needs = " and ".join(f"{size / GIB:.1f} GiB on each {role} {device}" for role, size in sizing.memory.items())
-    staging = [f"Disk for staging weights: {sizing.staging / GIB:.1f} GiB in each pod."] if sizing.staging else []
-    return [f"Memory: about {needs}, with micro-batches of {sizing.micro_batch_tokens} tokens.", *staging]
+    counts = [f"{name} {_parameters(sizes)}" for name, sizes in sizing.models.items()]
+    host = " and ".join(f"{size / GIB:.1f} GiB in each {role} pod" for role, size in sizing.host.items())
+    lines = [f"Weights: {'; '.join(counts)}."]
+    lines += [f"Memory: about {needs}, with micro-batches of {sizing.micro_batch_tokens} tokens.", ""]
+    lines += [*table([("GIB SPENT ON", *map(str.upper, sizing.parts)), *_parts(sizing)]), ""]
+    if sizing.cache_room is not None:
+        tokens = "" if sizing.cache_room_tokens is None else f", or {sizing.cache_room_tokens:,} tokens a generator"
+        lines.append(f"Room for the generator's cache: {sizing.cache_room / GIB:.1f} GiB on each GPU{tokens}.")
+    lines.append(f"Host memory: about {host}.")
+    if sizing.checkpoint:
+        size = sizing.checkpoint
+        lines.append(f"A checkpoint: {f'{size / GIB:.1f} GiB' if size >= GIB else f'{size / 2**20:.1f} MiB'}.")
+    if sizing.staging:
+        lines.append(f"Disk for staging weights: {sizing.staging / GIB:.1f} GiB in each pod.")
+    return lines
+
+
+def _parts(sizing: Sizing) -> list[tuple[str, ...]]:
+    roles = sizing.parts.values()
+    return [
+        (label, *(f"{parts[name] / GIB:.1f}" if name in parts else "-" for parts in roles))
+        for name, label in _PARTS.items()
+        if any(name in parts for parts in roles)
+    ]
+
+
+def _parameters(sizes: Dimensions) -> str:
+    active = f", {_rounded(sizes.active_parameters)} active" if sizes.expert_parameters else ""
+    vision = f", {_rounded(sizes.vision_parameters)} for vision" if sizes.vision_parameters else ""
+    return f"{_rounded(sizes.parameters)}{active}{vision}"
+
+
+def _rounded(number: int) -> str:
+    """To three digits, as in 1.33B."""
+    rounded = float(f"{number:.3g}")
+    scale, letter = next((pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M")) if rounded >= pair[0]), (1e3, "K"))
+    return f"{rounded / scale:g}{letter}"
 
 
 def _weights(replica: Replica) -> str:

@@ -1,4 +1,4 @@
-"""The part of `rljob plan` that needs the models' sizes: memory on each device, and disk for staging weights."""
+"""The part of `rljob plan` that needs the models' sizes: their weights, and the memory and disk that they take."""
 
 import math
 import re
@@ -6,27 +6,39 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rljob.model_files import find_config, read_config
+from rljob_api import memory as estimates
 from rljob_api.dimensions import Dimensions
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
-from rljob_api.memory import estimate_memory, micro_batch_tokens, staging_bytes
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJobSpec
 
 GIB = 1 << 30
 _FIXES = {
     "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch if it is set. "
-    "A sequence of data.maxTokens and sampling.maxNewTokens always runs whole.",
+    "A sequence of data.maxTokens and sampling.maxNewTokens runs in one pass, which only the "
+    "layout's c splits.",
     "generation": "Raise the servers' m.",
 }
 
 
 @dataclass(frozen=True)
 class Sizing:
-    memory: dict[str, int]  # for one device of each role
+    """In bytes."""
+
+    models: dict[str, Dimensions]  # by replica
+    parts: dict[str, dict[str, int]]  # for one device of each role, by what they are spent on
+    host: dict[str, int]  # for one pod of each role
+    cache_room: int | None  # on one GPU
+    cache_room_tokens: int | None  # in one generator
     micro_batch_tokens: int
     staging: int
+    checkpoint: int
     warnings: list[str]
+
+    @property
+    def memory(self) -> dict[str, int]:
+        return {role: sum(parts.values()) for role, parts in self.parts.items()}
 
 
 def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Path | None, gib: float) -> Sizing | None:
@@ -41,17 +53,28 @@ def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Pa
         sizes[replica.name] = found
     on_gpu = spec.accelerator != "cpu"
     gpu_bytes = int(gib * GIB) if on_gpu else None
-    memory = estimate_memory(spec, plan, sizes, gpu_bytes)
+    memory = estimates.estimate_memory(spec, plan, sizes, gpu_bytes)
     warnings = [
         f"spec.allocation: a {role} device needs about {size / GIB:.0f} GiB, but has {gib:g} (--device-memory). "
         f"{_FIXES[role]}"
         for role, size in memory.items()
         if size > gib * GIB
     ]
-    staging, chosen = staging_bytes(plan, sizes["actor"], on_gpu), spec.generation.staging_size
+    staging, chosen = estimates.staging_bytes(plan, sizes["actor"], on_gpu), spec.generation.staging_size
     if chosen and _bytes_of(chosen) < staging:
         warnings.append(f"spec.generation.stagingSize: {chosen} is too small. Set {math.ceil(staging / GIB)}Gi.")
-    return Sizing(memory, micro_batch_tokens(spec, plan, sizes, gpu_bytes), staging, warnings)
+    room, tokens = estimates.cache_room(spec, plan, sizes, gpu_bytes) if plan.generation and gpu_bytes else (None, None)
+    return Sizing(
+        models=sizes,
+        parts=estimates.memory_parts(spec, plan, sizes, gpu_bytes),
+        host=estimates.host_bytes(spec, plan, sizes, gpu_bytes),
+        cache_room=room,
+        cache_room_tokens=tokens,
+        micro_batch_tokens=estimates.micro_batch_tokens(spec, plan, sizes, gpu_bytes),
+        staging=staging,
+        checkpoint=estimates.checkpoint_bytes(plan, sizes),
+        warnings=warnings,
+    )
 
 
 def _bytes_of(quantity: str) -> float:

@@ -1,16 +1,21 @@
-"""An estimate of the memory that one device needs, from the plan and the models' sizes."""
+"""An estimate of the memory and the disk that a job needs, from the plan and the models' sizes."""
 
 import math
 from collections.abc import Mapping
 
 from rljob_api.backends import zero_stage
 from rljob_api.dimensions import Dimensions
+from rljob_api.model_parts import Layer
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJobSpec
 
 CHUNK_LOGITS = 1 << 26  # how many logits exist at once: 256 MiB in float32
 CACHE_SPARE = 1.25  # how much larger a generator's cache is made than it must be, so that it seldom grows again
 RUNTIME_BYTES = 600 << 20  # the libraries, or a GPU's context
+SERVER_SHARE = 0.4  # of a GPU's memory, what vLLM or SGLang takes while it is awake beside the trainer's models
+SHARD_BYTES = 1 << 30  # of weights, held in host memory while they are written
+_STATE_BYTES = 12  # for each trained weight: itself and AdamW's two means, in float32
+_HOST_RUNTIME_BYTES = 3 << 30  # a process that drives a GPU, with CUDA's libraries
 _CPU_CACHE_BYTES = 1 << 30
 _GPU_CACHE_SHARE = 0.25
 _CACHE_TOKENS_OF_ANY_MODEL = 8192
@@ -22,6 +27,8 @@ _FILLED_SHARE = 0.85  # what a default micro-batch may fill; the rest is for the
 _WHOLE_SHARE = 0.2  # what a sharded model's whole weights and gradients may take, to save gathering them again
 _RESIDENT_SHARE = 0.125  # what a built-in generator may keep during training, to save recording its graphs again
 
+Parts = dict[str, float]  # bytes, by what they are spent on
+
 
 def token_budget(spec: RLJobSpec, on_gpu: bool) -> int:
     """The most tokens in one forward pass. A CPU is already at full speed with few."""
@@ -32,7 +39,7 @@ def micro_batch_tokens(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensio
     """The spec's number, or else the largest that fits, or else the largest that needs no more than any other."""
     if gpu_bytes is None or spec.max_tokens_per_micro_batch:
         return token_budget(spec, gpu_bytes is not None)
-    needs = {tokens: _trainer(spec, plan, sizes, gpu_bytes, tokens) for tokens in _GPU_BUDGETS}
+    needs = {tokens: _total(_trainer(spec, plan, sizes, gpu_bytes, tokens)) for tokens in _GPU_BUDGETS}
     room = max(_FILLED_SHARE * gpu_bytes, min(needs.values()))
     return next(tokens for tokens, need in needs.items() if need <= room)
 
@@ -46,7 +53,7 @@ def resident_bytes(spec: RLJobSpec, plan: Plan, actor: Dimensions | None, gpu_by
     """The most that a generator on the trainer's devices may keep there between its turns."""
     if not (plan.generation and plan.generation.backend == "hf" and actor and gpu_bytes):
         return 0
-    room, needed = _RESIDENT_SHARE * gpu_bytes, _generator(spec, plan, actor, gpu_bytes)
+    room, needed = _RESIDENT_SHARE * gpu_bytes, _total(_generator(spec, plan, actor, gpu_bytes))
     return int(min(room, 2 * needed)) if needed <= room else 0  # twice, since prompts may be longer than was assumed
 
 
@@ -55,8 +62,20 @@ def cache_tokens(
 ) -> int:
     """How many tokens' keys and values one built-in generator may hold."""
     room = _CPU_CACHE_BYTES if gpu_bytes is None else int(gpu_bytes * _GPU_CACHE_SHARE)
-    fitting = devices * room // (sizes.cached_per_token * number_bytes) if sizes else _CACHE_TOKENS_OF_ANY_MODEL
-    return spec.generation.max_cache_tokens or fitting
+    each = sizes.cached_per_token * number_bytes if sizes else 0
+    return spec.generation.max_cache_tokens or (devices * room // each if each else _CACHE_TOKENS_OF_ANY_MODEL)
+
+
+def cache_room(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int) -> tuple[int, int | None]:
+    """The bytes that all else leaves for keys and values on one GPU, and how many tokens that is for its generator."""
+    assert plan.generation
+    actor, built_in = sizes["actor"], plan.generation.backend == "hf"
+    room = gpu_bytes - (RUNTIME_BYTES if plan.generation.decoupled else _total(_staying(plan, sizes, gpu_bytes)))
+    if not (built_in or plan.generation.decoupled):
+        room = min(room, SERVER_SHARE * gpu_bytes)
+    room = max(room - _total(_generator(spec, plan, actor, gpu_bytes) | {"cache": 0}), 0)
+    each = _cached_per_device(plan, actor) * _number_bytes(plan.replicas[0], on_gpu=True)
+    return int(room), int(room // each) if each else None
 
 
 def staging_bytes(plan: Plan, actor: Dimensions, on_gpu: bool) -> int:
@@ -67,34 +86,72 @@ def staging_bytes(plan: Plan, actor: Dimensions, on_gpu: bool) -> int:
     return versions * (actor.parameters * _number_bytes(plan.replicas[0], on_gpu) + _TOKENIZER_BYTES)
 
 
+def checkpoint_bytes(plan: Plan, sizes: Mapping[str, Dimensions]) -> int:
+    return _STATE_BYTES * sum(_trained_parameters(replica, sizes[replica.name]) for replica in plan.replicas)
+
+
 def estimate_memory(
     spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None
 ) -> dict[str, int]:
     """Bytes on one device of each role. `sizes` is by replica. `gpu_bytes` is one GPU's memory, or None on a CPU."""
-    memory = {"trainer": int(_trainer(spec, plan, sizes, gpu_bytes, micro_batch_tokens(spec, plan, sizes, gpu_bytes)))}
+    return {role: sum(parts.values()) for role, parts in memory_parts(spec, plan, sizes, gpu_bytes).items()}
+
+
+def memory_parts(
+    spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None
+) -> dict[str, dict[str, int]]:
+    """What `estimate_memory` adds up: all that a device holds at its fullest."""
+    roles = {"trainer": _trainer(spec, plan, sizes, gpu_bytes, micro_batch_tokens(spec, plan, sizes, gpu_bytes))}
     if plan.generation and plan.generation.decoupled:
-        memory["generation"] = int(RUNTIME_BYTES + _generator(spec, plan, sizes["actor"], gpu_bytes))
-    return memory
+        roles["generation"] = {"runtime": RUNTIME_BYTES} | _generator(spec, plan, sizes["actor"], gpu_bytes)
+    return {role: {name: int(size) for name, size in parts.items() if size >= 1} for role, parts in roles.items()}
 
 
-def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None, budget: int) -> float:
+def host_bytes(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> dict[str, int]:
+    """The machine's own memory, for one pod of each role. Rows, samples and reward functions come on top."""
+    on_gpu = gpu_bytes is not None
+    each = estimate_memory(spec, plan, sizes, gpu_bytes)
+    each = dict.fromkeys(each, _HOST_RUNTIME_BYTES) if on_gpu else each
+    models = [_Model(replica, sizes[replica.name], gpu_bytes) for replica in plan.replicas if not replica.adapters_off]
+    rank = each["trainer"] + sum(model.on_the_host() for model in models)
+    host = {"trainer": int(plan.devices_per_pod * rank + min(4 * sizes["actor"].parameters, 2 * SHARD_BYTES))}
+    if plan.generation and plan.generation.decoupled:
+        host["generation"] = plan.generation.devices_each * each["generation"]
+    return host
+
+
+def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None, budget: int) -> Parts:
     """What always stays on the device is added up. Of what the calls need in turn, the largest counts."""
-    staying, in_turn = RUNTIME_BYTES + 0.0, [0.0]
     # A sequence that is longer than the budget runs alone, and so does a pair.
-    tokens = max(budget, _longest(spec) * (2 if spec.algorithm.row_kind == "pair" else 1))
+    alone = _longest(spec) * (2 if spec.algorithm.row_kind == "pair" else 1)
     if spec.algorithm.name == "onlineDpo":
-        tokens = max(tokens, _longest(spec) + spec.sampling.max_new_tokens)
+        alone = max(alone, _longest(spec) + spec.sampling.max_new_tokens)
+    shared = plan.generation is not None and not plan.generation.decoupled
+    resident = resident_bytes(spec, plan, sizes["actor"], gpu_bytes) if shared else 0
+    in_turn: list[Parts] = [{}]
     for replica in plan.replicas:
-        if replica.adapters_off:
-            continue
-        model = _Model(replica, sizes[replica.name], gpu_bytes)
-        staying += 0 if replica.offloaded else model.weights() + model.optimizer()
-        in_turn.append((model.weights() if replica.offloaded else 0) + model.pass_over(tokens))
-    if plan.generation and not plan.generation.decoupled:
-        resident = resident_bytes(spec, plan, sizes["actor"], gpu_bytes)
-        staying += resident
-        in_turn.append(_generator(spec, plan, sizes["actor"], gpu_bytes) - resident)
-    return staying + max(in_turn)
+        if not replica.adapters_off:
+            model = _Model(replica, sizes[replica.name], gpu_bytes)
+            own = {"weights": model.weights() if replica.offloaded else 0, "generator": resident}
+            in_turn.append(own | model.pass_over(max(budget, math.ceil(alone / replica.layout.context))))
+    if shared:
+        in_turn.append(_generator(spec, plan, sizes["actor"], gpu_bytes))
+    parts, fullest = _staying(plan, sizes, gpu_bytes), max(in_turn, key=_total)
+    return parts | {name: parts.get(name, 0) + size for name, size in fullest.items()}
+
+
+def _staying(plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> Parts:
+    staying = (replica for replica in plan.replicas if not (replica.adapters_off or replica.offloaded))
+    models = [_Model(replica, sizes[replica.name], gpu_bytes) for replica in staying]
+    return {
+        "runtime": RUNTIME_BYTES,
+        "weights": sum(model.weights() for model in models),
+        "optimizer": sum(model.optimizer() for model in models),
+    }
+
+
+def _total(parts: Parts) -> float:
+    return sum(parts.values())
 
 
 def _longest(spec: RLJobSpec) -> int:
@@ -103,15 +160,36 @@ def _longest(spec: RLJobSpec) -> int:
     return spec.agent.max_tokens or prompt + spec.agent.max_turns * sampled if spec.agent else prompt + sampled
 
 
-def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | None) -> float:
+def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | None) -> Parts:
     assert plan.generation
     devices, number_bytes = plan.generation.devices_each, _number_bytes(plan.replicas[0], gpu_bytes is not None)
     prompts, new = spec.batch_size / max(plan.generation.layout.data, 1), spec.sampling.max_new_tokens
     wanted = CACHE_SPARE * prompts * (_longest(spec) + (spec.algorithm.samples_per_prompt - 1) * new)
     wanted = math.inf if spec.agent else wanted  # episodes stay in the cache until it is full
-    cached = min(wanted, cache_tokens(spec, sizes, number_bytes, gpu_bytes, devices)) * sizes.cached_per_token
-    whole = 2 * sizes.vocabulary * sizes.width  # the embeddings and the output layer are not split
-    return (whole + (sizes.layers * sizes.layer_parameters + cached) / devices) * number_bytes
+    cached = min(wanted, cache_tokens(spec, sizes, number_bytes, gpu_bytes, devices))
+    running = min(prompts * spec.algorithm.samples_per_prompt, max(cached / new, 1))
+    whole = 2 * sizes.vocabulary * sizes.width + sizes.vision_parameters  # these are not split
+    return {
+        "generator": (whole + sizes.stack_parameters / devices) * number_bytes,
+        "cache": cached * _cached_per_device(plan, sizes) * number_bytes,
+        "states": running * sizes.state_per_sequence * 4 / devices,
+    }
+
+
+def _cached_per_device(plan: Plan, sizes: Dimensions) -> float:
+    """Numbers for each token."""
+    assert plan.generation
+    if plan.generation.backend != "hf" and sizes.served_per_token != sizes.cached_per_token:
+        return sizes.served_per_token / plan.generation.layout.pipeline  # a latent has no heads to split
+    return sizes.cached_per_token / plan.generation.devices_each
+
+
+def _trained_parameters(replica: Replica, sizes: Dimensions) -> int:
+    if not replica.trained:
+        return 0
+    if replica.model.lora:
+        return sizes.adapter_parameters(replica.model.lora.rank)
+    return sizes.parameters - replica.model.freeze_vision * sizes.vision_parameters
 
 
 def _number_bytes(replica: Replica, on_gpu: bool) -> int:
@@ -124,20 +202,25 @@ class _Model:
 
     def __init__(self, replica: Replica, sizes: Dimensions, gpu_bytes: int | None) -> None:
         self._replica, self._sizes, layout, options = replica, sizes, replica.layout, replica.model.backend_options
-        self._number_bytes = _number_bytes(replica, gpu_bytes is not None)
+        self._on_gpu = gpu_bytes is not None
+        self._number_bytes = _number_bytes(replica, self._on_gpu)
         # Only Megatron splits the vocabulary along m.
         tables = sizes.embedding_parameters / (layout.tensor if replica.backend == "megatron" else 1)
-        self._tables = tables if layout.pipeline == 1 or sizes.tied else tables / 2
-        self._parameters = self._tables + sizes.layers * sizes.layer_parameters / (layout.tensor * layout.pipeline)
+        self._tables = (tables if layout.pipeline == 1 or sizes.tied else tables / 2) + sizes.vision_parameters
+        self._parameters = self._tables + sizes.stack_parameters / (layout.tensor * layout.pipeline)
+        others_experts = sizes.expert_parameters * (1 - 1 / layout.expert) / (layout.tensor * layout.pipeline)
+        self._computed_with = self._parameters - others_experts
+        self._shards = layout.data * layout.context
         self._trains_all = replica.trained and not replica.model.lora
-        # In ZeRO's terms: from stage 1 the optimizer is sharded along d, from 2 the gradients, at 3 the weights.
+        self._trained_share = _trained_parameters(replica, sizes) / sizes.parameters
+        # In ZeRO's terms: from stage 1 the optimizer is sharded along d and c, from 2 the gradients, at 3 the weights.
         stage = {"fsdp": 3, "hf": 0, "mock": 0}.get(replica.backend)
         self._stage = zero_stage(replica.backend, layout, options) if stage is None else stage
         self._offloads = options.get("zero_optimization", {}) if gpu_bytes else {}
         # On a CPU, the gaps between tensors take back what fused layers save.
-        self._keeps_little = sizes.fused and gpu_bytes is not None and replica.backend not in ("megatron", "mock")
-        self._whole = self._parameters * (self._number_bytes + 4 * self._trains_all)
-        may_keep = replica.backend == "fsdp" and replica.trained and layout.data > 1 and layout.pipeline == 1
+        self._keeps_little = sizes.fused and self._on_gpu and replica.backend not in ("megatron", "mock")
+        self._whole = self._computed_with * (self._number_bytes + 4 * self._trains_all)
+        may_keep = replica.backend == "fsdp" and replica.trained and self._shards > 1 and layout.pipeline == 1
         has_room = self._whole <= _WHOLE_SHARE * (gpu_bytes or 0)
         self.keeps_whole = may_keep and has_room and "reshard_after_forward" not in options
 
@@ -146,39 +229,58 @@ class _Model:
 
     def optimizer(self) -> float:
         """AdamW's two means, and float32 master weights where the model computes in less."""
-        if not self._trains_all or "offload_optimizer" in self._offloads:
+        if "offload_optimizer" in self._offloads:
             return 0
-        return self._share(1) * (8 if self._number_bytes == 4 else 12)
+        return self._trained(1) * (8 if self._number_bytes == 4 else _STATE_BYTES)
 
-    def pass_over(self, tokens: int) -> float:
+    def on_the_host(self) -> float:
+        """A checkpoint's copy of the rank's state, and what is offloaded from a GPU."""
+        away = "offload_param" in self._offloads or (self._replica.offloaded and self._on_gpu)
+        copies = 2 if "offload_optimizer" in self._offloads else 1
+        return copies * self._trained(1) * _STATE_BYTES + away * self._share(3) * self._number_bytes
+
+    def pass_over(self, tokens: int) -> Parts:
         """Gradients, activations, a slab of logits, and the weights that are gathered."""
         sizes, replica = self._sizes, self._replica
-        layer = tokens * self._kept_by_a_layer() * self._number_bytes
+        layers = [tokens * self._kept_by(layer) * self._number_bytes for layer in sizes.stack]
         logits = 2 * 4 * min(tokens * sizes.vocabulary, CHUNK_LOGITS)
+        parts = {"activations": max(layers), "logits": logits, "gathered": self._gathered()}
         if not replica.trained:
-            return layer + logits + self._gathered()
+            return parts
         # A pipeline's first stage has 1/p of the layers, and p micro-batches under way.
-        kept = tokens * sizes.width * self._number_bytes if replica.model.activation_checkpointing else layer
-        gradients = 4 * self._share(2) + self._number_bytes * sizes.vocabulary * sizes.width if self._trains_all else 0
-        return gradients + sizes.layers * kept + layer + logits + self._gathered()
+        inputs = len(layers) * tokens * sizes.width * self._number_bytes
+        parts["activations"] += inputs if replica.model.activation_checkpointing else sum(layers)
+        return {"gradients": 4 * self._trained(2) + self._unreduced()} | parts
 
-    def _kept_by_a_layer(self) -> float:
+    def _kept_by(self, layer: Layer) -> float:
         """Numbers for each token."""
-        sizes, tensor = self._sizes, self._replica.layout.tensor
+        mixer, tensor = layer.mixer, self._replica.layout.tensor
         if self._keeps_little:
-            return 4 * sizes.width + (2 * sizes.query_width + 2 * sizes.key_width + 3 * sizes.feed_forward) / tensor
-        split = 2 * sizes.query_width + 3 * sizes.key_width + (4 if sizes.gated else 6) * sizes.feed_forward
-        return 6 * sizes.width + split / tensor
+            return 4 * layer.width + (mixer.products + mixer.cached + 3 * layer.feed_forward) / tensor
+        inner = (4 if layer.gated else 6) * (layer.feed_forward + layer.choices * layer.expert_width)
+        # Each choice of an expert has its copy of the token, its result, and that again in the tokens' order.
+        return (6 + 3 * layer.choices) * layer.width + (mixer.kept + inner) / tensor
+
+    def _unreduced(self) -> float:
+        """Gradients that come in one piece, before they are added to the rank's own: a table's, a layer's experts'."""
+        sizes, layout = self._sizes, self._replica.layout
+        experts = max(layer.expert_parameters for layer in sizes.stack) / (layout.expert * layout.tensor)
+        whole = self._number_bytes * sizes.vocabulary * sizes.width + (self._number_bytes + 4) * experts
+        return whole if self._trains_all else 0
 
     def _gathered(self) -> float:
         layout = self._replica.layout
         if self.keeps_whole:
             return self._whole
-        if self._stage < 3 or layout.data == 1:
+        if self._stage < 3 or self._shards == 1:
             return 0
         if self._replica.model.backend_options.get("reshard_after_forward") is False:
-            return self._parameters * self._number_bytes
-        return (self._tables + 2 * self._sizes.layer_parameters / layout.tensor) * self._number_bytes
+            return self._computed_with * self._number_bytes
+        largest = max(each.parameters - each.expert_parameters * (1 - 1 / layout.expert) for each in self._sizes.stack)
+        return (self._tables + 2 * largest / layout.tensor) * self._number_bytes
+
+    def _trained(self, sharded_from: int) -> float:
+        return self._share(sharded_from) * self._trained_share
 
     def _share(self, sharded_from: int) -> float:
-        return self._parameters / (self._replica.layout.data if self._stage >= sharded_from else 1)
+        return self._parameters / self._shards if self._stage >= sharded_from else self._computed_with

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import Literal, Protocol
 
 from rljob_api.plan import Generation
 from rljob_api.spec import RLJobSpec
@@ -12,9 +12,6 @@ from rljob_worker.generation.base import Generator
 
 @dataclass(frozen=True)
 class BackendConfig:
-    # Of a GPU's memory, what a server takes while it is awake beside the trainer's weights and optimizer.
-    SHARED_MEMORY_SHARE: ClassVar[float] = 0.4
-
     spec: RLJobSpec
     generation: Generation
     accelerator: Literal["cpu", "cuda"]

@@ -9,11 +9,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rljob_api.memory import SHARD_BYTES as SHARD_BYTES
 from rljob_worker.weights.inventory import BrokenWeights, Inventory, describe_file
 
 INDEX_FILE = "model.safetensors.index.json"
-# A shard is held in host memory while it is written.
-SHARD_BYTES = 1 << 30
 
 
 def write_shards(

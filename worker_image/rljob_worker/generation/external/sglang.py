@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rljob_api.memory import SERVER_SHARE
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Sampling
 from rljob_worker.generation.external.dialect import Launch, Post
@@ -32,7 +33,7 @@ class Sglang:
         if (context := ModelLimits.read(folder).context) < math.inf:
             defaults += [f"--context-length={context + _CONTEXT_MARGIN}"]
         if config.shares_gpu:
-            defaults += ["--enable-memory-saver", f"--mem-fraction-static={config.SHARED_MEMORY_SHARE}"]
+            defaults += ["--enable-memory-saver", f"--mem-fraction-static={SERVER_SHARE}"]
         environment = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         return Launch("sglang.launch_server", defaults, fixed, environment)
 

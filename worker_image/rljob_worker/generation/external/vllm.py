@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rljob_api.memory import SERVER_SHARE
 from rljob_worker.generation.backend import BackendConfig
 from rljob_worker.generation.base import Sampling
 from rljob_worker.generation.external.dialect import Launch, Post
@@ -39,7 +40,7 @@ class Vllm:
         if tokens := spec.generation.max_cache_tokens:
             defaults += [f"--block-size={_BLOCK_TOKENS}", f"--num-gpu-blocks-override={tokens // _BLOCK_TOKENS + 1}"]
         if config.shares_gpu:
-            defaults += ["--enable-sleep-mode", f"--gpu-memory-utilization={config.SHARED_MEMORY_SHARE}"]
+            defaults += ["--enable-sleep-mode", f"--gpu-memory-utilization={SERVER_SHARE}"]
         return Launch("vllm.entrypoints.cli.main", defaults, fixed, environment)
 
     def generate(self, tokens: list[int], count: int, seed: int, sampling: Sampling) -> Post:

@@ -3,12 +3,16 @@
 import importlib.abc
 import importlib.util
 import sys
+from types import SimpleNamespace
 
 import torch
 
 # torchvision's compiled part does not load here, and importing it registers shapes for two of its operators.
 for _name in ("nms", "qnms"):
     torch.library.define(f"torchvision::{_name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+
+# It pins the memory that holds the chosen experts, which means nothing without a GPU.
+torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
 torch.library.define("sgl_kernel::murmur_hash32_cpu", "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 

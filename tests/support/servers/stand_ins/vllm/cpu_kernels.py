@@ -17,6 +17,8 @@ def install():
     _custom_ops.cpu_attn_get_scheduler_metadata = _nothing
     _custom_ops.cpu_attn_reshape_and_cache = _write_cache
     _custom_ops.cpu_attention_with_kv_cache = _attention
+    torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+    torch.ops._C.cpu_fused_moe = _experts
     torch.ops._C.init_cpu_memory_env = _nothing
     torch.ops._C.greedy_argmax = lambda logits: torch.argmax(logits, dim=-1)
 
@@ -55,3 +57,14 @@ def _attention(*, query, key_cache, value_cache, output, query_start_loc, seq_le
         scores = torch.einsum("qhf,khf->hqk", query[start:end], keys) * scale
         future = seen > seen[length - (end - start) :, None]
         output[start:end] = torch.einsum("hqk,khf->qhf", scores.masked_fill(future, -torch.inf).softmax(-1), values)
+
+
+def _experts(output, hidden, gate_up, down, gate_up_bias, down_bias, weights, chosen, unweighted, activation, isa):
+    assert activation == "silu" and gate_up_bias is None and down_bias is None and not unweighted
+    total = torch.zeros_like(hidden)
+    for expert in chosen.unique().tolist():
+        tokens, choices = torch.where(chosen == expert)
+        gate, up = (hidden[tokens] @ gate_up[expert].T).chunk(2, -1)
+        result = (torch.nn.functional.silu(gate) * up) @ down[expert].T
+        total.index_add_(0, tokens, result * weights[tokens, choices, None])
+    output.copy_(total)
