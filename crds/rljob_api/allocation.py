@@ -1,8 +1,9 @@
 """The grammar of `spec.allocation`."""
 
+import math
 import re
-from dataclasses import dataclass
-from typing import Literal, cast, get_args
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self, cast, get_args
 
 from rljob_api.errors import ManifestError, suggest
 
@@ -15,14 +16,31 @@ TRAINING_BACKENDS = ("hf", "fsdp", "deepspeed", "megatron", "mock", "mock_train"
 MAX_ALLOCATION_LENGTH = 512
 MAX_DEVICES = 65536
 
-_DIMENSIONS = {"d": "data", "m": "tensor", "t": "tensor", "p": "pipeline"}
-_UNSUPPORTED_DIMENSIONS = {"c": "context", "e": "expert"}
 _FALLBACK = "*"
+
+
+class Dimension(NamedTuple):
+    name: str  # a field of Layout
+    letters: str  # the first is the one that is written
+    takes_devices: bool = True
+    generates: bool = True  # whether a generator can have it
+    written_at_one: bool = True
+
+
+DIMENSIONS = (
+    Dimension("data", "d"),
+    Dimension("tensor", "mt"),
+    Dimension("pipeline", "p"),
+    Dimension("context", "c", generates=False, written_at_one=False),
+    Dimension("expert", "e", takes_devices=False, generates=False, written_at_one=False),
+)
+_BY_LETTER = {letter: dimension for dimension in DIMENSIONS for letter in dimension.letters}
+_LETTERS = ", ".join(dimension.letters[0] for dimension in DIMENSIONS)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How one model is spread over devices. Neighbouring ranks form a tensor group, then data, then pipeline."""
+    """How one model is spread over devices. Neighbouring ranks form a tensor group, then context, data and pipeline."""
 
     data: int = 1
     tensor: int = 1
@@ -32,10 +50,31 @@ class Layout:
 
     @property
     def devices(self) -> int:
-        return self.data * self.tensor * self.pipeline
+        return math.prod(self.size(dimension) for dimension in DIMENSIONS if dimension.takes_devices)
+
+    @property
+    def shards(self) -> int:
+        """The ranks that compute on different tokens with the same layers, and so can share out their weights."""
+        return self.data * self.context
+
+    def size(self, dimension: Dimension) -> int:
+        return int(getattr(self, dimension.name))
+
+    def with_sizes(self, **sizes: int) -> Self:
+        """On the same devices: d takes those that are set free."""
+        changed = replace(self, **sizes)
+        return replace(changed, data=changed.data * self.devices // changed.devices)
+
+    def for_generation(self) -> Self:
+        return self.with_sizes(**{dimension.name: 1 for dimension in DIMENSIONS if not dimension.generates})
 
     def __str__(self) -> str:
-        return f"d{self.data}m{self.tensor}p{self.pipeline}"
+        written = (dimension for dimension in DIMENSIONS if dimension.written_at_one or self.size(dimension) > 1)
+        return "".join(f"{dimension.letters[0]}{self.size(dimension)}" for dimension in written)
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
 
 
 @dataclass(frozen=True)
@@ -55,7 +94,7 @@ class Allocation:
         layout = self.layouts.get(call) or self.layouts.get(_FALLBACK)
         if layout is None:
             raise _error(f"the call {call} has no layout. Add `{call}:d{self.trainer_devices}`, or a fallback as `*:`.")
-        return layout
+        return layout.for_generation() if call == "actor_gen" else layout
 
 
 def parse_allocation(text: str) -> Allocation:
@@ -92,7 +131,8 @@ def _decoupled(sides: list[tuple[str | None, str]]) -> Allocation:
     layouts = _parse_layouts(trainer[1])
     if "actor_gen" in layouts:
         raise _error("actor_gen runs on the generation servers here. Remove its layout from the trainer's side.")
-    return Allocation(layouts, trainer[0], _parse_layout(servers[1]), cast(GenerationBackend, servers[0]))
+    server_layout = _parse_layout(servers[1], generates=True)
+    return Allocation(layouts, trainer[0], server_layout, cast(GenerationBackend, servers[0]))
 
 
 def _split_backend(side: str) -> tuple[str | None, str]:
@@ -118,38 +158,55 @@ def _parse_layouts(text: str) -> dict[str, Layout]:
             raise _error(f"unknown call `{call}`. {suggest(call, [*CALLS, _FALLBACK])}")
         if call in layouts:
             raise _error(f"the call {call} is given twice. Keep one layout for it.")
-        layouts[call] = _parse_layout(layout)
+        layouts[call] = _parse_layout(layout, generates=call == "actor_gen")
     if len({layout.devices for layout in layouts.values()}) > 1:
         sizes = ", ".join(f"{call} takes {layout.devices}" for call, layout in layouts.items())
-        raise _error(f"calls share the same devices, so d·m·p must be equal for all of them, but {sizes}.")
+        raise _error(f"calls share the same devices, so d·c·m·p must be equal for all of them, but {sizes}.")
     return layouts
 
 
-def _parse_layout(text: str) -> Layout:
+def _parse_layout(text: str, generates: bool = False) -> Layout:
+    layout = Layout(**_parse_sizes(text))
+    if layout.devices > MAX_DEVICES:
+        raise _error(f"`{text}` takes more than the limit of {MAX_DEVICES} devices.")
+    if generates and layout != layout.for_generation():
+        lacking = next(each for each in DIMENSIONS if not each.generates and layout.size(each) > 1)
+        raise _error(
+            f"a generator has no {lacking.name} parallelism (`{lacking.letters[0]}`). "
+            f"In place of `{text}`, write {layout.for_generation()}."
+        )
+    if layout.shards % layout.expert:
+        nearest = replace(layout, expert=max(size for size in divisors(layout.shards) if size < layout.expert))
+        raise _error(
+            f"e takes no devices of its own. It spreads the experts over the d·c ranks and must divide them, but "
+            f"`{text}` has {layout.shards}. Write {nearest}, or {replace(layout, data=_least_data(layout))}."
+        )
+    return layout
+
+
+def _least_data(layout: Layout) -> int:
+    """The next d that makes room for its e."""
+    step = layout.expert // math.gcd(layout.expert, layout.context)
+    return -(-layout.data // step) * step
+
+
+def _parse_sizes(text: str) -> dict[str, int]:
     sizes: dict[str, int] = {}
     rest = text.strip()
     if not rest:
         raise _error("a layout is missing. Write one such as d2m1p1.")
     while rest:
-        match = re.match(r"([dmtpce])([0-9]+)", rest)
-        if match is None:
-            raise _error(f"cannot read `{rest}` in `{text}`. A layout is d, m (or t) and p with numbers, as in d2m1p1.")
+        match = re.match(r"([a-z])([0-9]+)", rest)
+        if match is None or match[1] not in _BY_LETTER:
+            raise _error(f"cannot read `{rest}` in `{text}`. A layout is any of {_LETTERS} with numbers, as in d2m1p1.")
         letter, size, rest = match[1], int(match[2]), rest[match.end() :]
-        if letter in _UNSUPPORTED_DIMENSIONS:
-            raise _error(
-                f"{_UNSUPPORTED_DIMENSIONS[letter]} parallelism (`{letter}`) is not supported. Use d, m and p."
-            )
-        if _DIMENSIONS[letter] in sizes:
-            raise _error(
-                f"`{text}` gives {_DIMENSIONS[letter]} parallelism twice. Give each of d, m (or t) and p once."
-            )
+        name = _BY_LETTER[letter].name
+        if name in sizes:
+            raise _error(f"`{text}` gives {name} parallelism twice. Give each of {_LETTERS} once.")
         if size == 0:
             raise _error(f"`{letter}0` in `{text}` takes no devices. Write {letter}1 or leave it out.")
-        sizes[_DIMENSIONS[letter]] = size
-    layout = Layout(**sizes)
-    if layout.devices > MAX_DEVICES:
-        raise _error(f"`{text}` takes more than the limit of {MAX_DEVICES} devices.")
-    return layout
+        sizes[name] = size
+    return sizes
 
 
 def _error(message: str) -> ManifestError:

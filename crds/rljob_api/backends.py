@@ -1,14 +1,16 @@
 """Which layouts and options each training backend accepts. Checked by the plan, so without torch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Container, Mapping
 from typing import Any
 
-from rljob_api.allocation import Layout
+from rljob_api.allocation import DIMENSIONS, Layout, divisors
 from rljob_api.errors import ManifestError, suggest
 from rljob_api.spec.models import ModelSpec
 
-MEGATRON_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+MEGATRON_ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
+_LACKING_DIMENSIONS = {"deepspeed": ("context", "expert"), "megatron": ("context",)}
 _ONE_DEVICE_OPTIONS: dict[str, type] = {"fused": bool, "init_scale": int, "growth_interval": int}
 _TYPED_OPTIONS: dict[str, dict[str, type]] = {
     "hf": _ONE_DEVICE_OPTIONS,
@@ -34,7 +36,9 @@ _DEEPSPEED_RESERVED = {
 _DEFAULT_ZERO_STAGE = 1
 _SIZES = range(1, 257)
 _KEY_HEADS = "num_key_value_heads"
-_HEAD_COUNTS = ("num_attention_heads", _KEY_HEADS, "n_head", "n_heads")
+_QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_HEAD_COUNTS = (*_QUERY_HEADS, _KEY_HEADS)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers")
 
 
@@ -42,6 +46,7 @@ def check_backend(field: str, backend: str, layout: Layout, model: ModelSpec) ->
     """Refuses what the backend cannot do and returns warnings for what it will do differently."""
     if backend == "hf" and layout.devices > 1:
         raise ManifestError(f"{field}.backend: hf runs on one device, but {layout} takes {layout.devices}. Use fsdp.")
+    _check_dimensions(field, backend, layout)
     if model.lora and backend not in ("hf", "fsdp"):
         raise ManifestError(f"{field}.lora: {backend} does not train adapters. Use hf or fsdp, or remove it.")
     options, where = model.backend_options, f"{field}.backendOptions"
@@ -76,13 +81,37 @@ def check_divisible(field: str, layout: Layout, config: Mapping[str, Any], serve
         working = [n for n in _SIZES if (n <= count if served else count % n == 0)]
         if layout.pipeline not in working:
             raise _not_divisible(field, layout, "p", f"number of layers is {count}", working)
+    for count in sizes_named(config, _QUERY_HEADS).values():
+        if count % (layout.context * layout.tensor) and layout.context > 1:
+            nearest = layout.with_sizes(context=math.gcd(layout.context, count // layout.tensor))
+            raise ManifestError(
+                f"{field}: it has {count} attention heads, which c·m in {layout} does not divide. {instead(nearest)}"
+            )
+    if (count := count_experts(config)) % layout.expert:
+        working = [size for size in divisors(layout.shards) if count % size == 0]
+        nearest = layout.with_sizes(expert=min(working, key=lambda size: abs(size - layout.expert)))
+        raise ManifestError(f"{field}: it has {count} experts, which e in {layout} does not divide. {instead(nearest)}")
 
 
-def cannot_be_split(field: str, model_type: str | None, dimension: str) -> str:
-    return (
-        f"{field}: a {model_type} model cannot be split by {dimension}. "
-        f"In spec.allocation, set {dimension} to 1 and raise d."
-    )
+def count_experts(config: Mapping[str, Any]) -> int:
+    """In a layer that has any. 0 for a dense model."""
+    return next((count for count in sizes_named(config, _EXPERT_COUNTS).values() if count > 1), 0)
+
+
+def instead(nearest: Layout) -> str:
+    return f"In spec.allocation, give it {nearest}."
+
+
+def check_splits(field: str, layout: Layout, config: Mapping[str, Any], possible: Container[str]) -> None:
+    """`possible` holds the letters, other than d, that the model can be split by."""
+    lacking = [each for each in DIMENSIONS[1:] if layout.size(each) > 1 and each.letters[0] not in possible]
+    if lacking:
+        letter = lacking[0].letters[0]
+        reasons = {"c": ", since it does not run packed", "e": "" if count_experts(config) else ", having no experts"}
+        raise ManifestError(
+            f"{field}: a {config.get('model_type')} model cannot be split by {letter}{reasons.get(letter, '')}. "
+            + instead(layout.with_sizes(**{each.name: 1 for each in lacking}))
+        )
 
 
 def sizes_named(config: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, int]:
@@ -96,6 +125,15 @@ def _not_divisible(field: str, layout: Layout, dimension: str, fact: str, workin
         f"{field}: its {fact}, which {dimension} in {layout} does not divide. "
         f"In spec.allocation, set {dimension} to one of: {', '.join(map(str, working))}."
     )
+
+
+def _check_dimensions(field: str, backend: str, layout: Layout) -> None:
+    lacking = [name for name in _LACKING_DIMENSIONS.get(backend, ()) if getattr(layout, name) > 1]
+    if lacking:
+        raise ManifestError(
+            f"{field}.backend: {backend} has no {' or '.join(lacking)} parallelism. "
+            f"Use fsdp, or {layout.with_sizes(**dict.fromkeys(lacking, 1))} in place of {layout}."
+        )
 
 
 def _check_typed_options(where: str, known: Mapping[str, type], options: Mapping[str, Any]) -> None:

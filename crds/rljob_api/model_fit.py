@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rljob_api.backends import MEGATRON_ARCHITECTURES, cannot_be_split, check_divisible, sizes_named
+from rljob_api.backends import MEGATRON_ARCHITECTURES, check_divisible, check_splits, count_experts, sizes_named
 from rljob_api.errors import ManifestError
 from rljob_api.plan import Generation, Replica
 from rljob_api.spec import RLJobSpec
@@ -24,10 +24,10 @@ def check_replica(spec: RLJobSpec, replica: Replica, config: Config) -> list[str
     if replica.backend == "megatron":
         _check_megatron(field, config)
     known = _abilities(replica, config)
+    _check_settings(spec, replica, config, known)
     if replica.trained:  # any other runs data-parallel where it cannot be split
-        for dimension, size in (("m", layout.tensor), ("p", layout.pipeline)):
-            if size > 1 and known is not None and dimension not in known:
-                raise ManifestError(cannot_be_split(field, kind, dimension))
+        if known is not None:
+            check_splits(field, layout, config, _splits(known, config))
         check_divisible(field, layout, config)
     if known is None:
         return list(_unknown_architecture(replica, config))
@@ -52,7 +52,7 @@ def check_generation(spec: RLJobSpec, generation: Generation, actor: Replica, co
             )
     if generation.backend == "hf" and layout.tensor > 1:
         known = _abilities(actor, config)
-        if "model_type" in config and not (known and {"m", "packed"} <= known and not _scales_with_length(config)):
+        if "model_type" in config and not (known and "m" in known and _packs(known, config)):
             raise ManifestError(
                 f"spec.allocation: the built-in generator cannot split a {config['model_type']} model. "
                 "Give it m1 and a larger d, or use vllm or sglang."
@@ -73,6 +73,36 @@ def check_stop_tokens(spec: RLJobSpec, config: Config) -> list[str]:
         "left out of the result. Use an id of this model's tokenizer."
         for token in sorted(unreachable_tokens(spec.sampling.stop_token_ids, config))
     ]
+
+
+def _splits(known: set[str], config: Config) -> set[str]:
+    """The letters of a layout that a model with these abilities can be split by."""
+    packs, spreads = _packs(known, config), "routing" in known and count_experts(config) > 0
+    return known & {"m", "p"} | {letter for letter, has in (("c", packs), ("e", spreads)) if has}
+
+
+def _packs(known: set[str], config: Config) -> bool:
+    return "packed" in known and _rope_type(config) != "dynamic"
+
+
+def _check_settings(spec: RLJobSpec, replica: Replica, config: Config, known: set[str] | None) -> None:
+    """Those that only some models have a use for."""
+    kind = config.get("model_type")
+    if replica.model.freeze_vision and kind and not config.get("vision_config"):
+        raise ManifestError(f"{replica.field}.freezeVision: a {kind} model has no vision tower. Remove it.")
+    for field, is_set in (
+        ("spec.algorithm.routingReplay", spec.algorithm.routing_replay and replica.role == "actor"),
+        (f"{replica.field}.balancingCoefficient", replica.model.balancing_coefficient > 0),
+    ):
+        if not is_set or known is None:
+            continue
+        if not count_experts(config):
+            raise ManifestError(f"{field}: this {kind} model has no experts. Remove it.")
+        if "routing" not in known or not _packs(known, config):
+            raise ManifestError(
+                f"{field}: RLJob cannot follow this {kind} model's choice of experts. "
+                "Remove it, or use a model such as Qwen3-MoE."
+            )
 
 
 def _abilities(replica: Replica, config: Config) -> set[str] | None:
@@ -97,7 +127,7 @@ def _unknown_architecture(replica: Replica, config: Config) -> Iterator[str]:
 def _check_megatron(field: str, config: Config) -> None:
     if config.get("model_type", MEGATRON_ARCHITECTURES[0]) not in MEGATRON_ARCHITECTURES:
         problem = f"runs {', '.join(MEGATRON_ARCHITECTURES)} models, and this is {config['model_type']}"
-    elif _scales_with_length(config):
+    elif _rope_type(config) in ("dynamic", "longrope"):
         problem = "runs no rotary embeddings that scale with the length"
     elif config.get("hidden_act", "silu") != "silu" or config.get("attention_bias") or config.get("mlp_bias"):
         problem = "runs only models with SiLU, and without attention_bias and mlp_bias"
@@ -106,6 +136,7 @@ def _check_megatron(field: str, config: Config) -> None:
     raise ManifestError(f"{field}.backend: megatron {problem}. Use fsdp.")
 
 
-def _scales_with_length(config: Config) -> bool:
-    rope = config.get("rope_parameters") or config.get("rope_scaling")
-    return isinstance(rope, dict) and rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope")
+def _rope_type(config: Config) -> str | None:
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    rope = text.get("rope_parameters") or text.get("rope_scaling")
+    return rope.get("rope_type", rope.get("type")) if isinstance(rope, dict) else None

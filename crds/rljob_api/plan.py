@@ -89,6 +89,8 @@ def make_plan(spec: RLJobSpec) -> Plan:
         for replica in replicas
         for warning in check_backend(replica.field, replica.backend, replica.layout, replica.model)
     ]
+    for replica in replicas:
+        _check_routing(spec, replica)
     groups = [replica.layout.tensor for replica in replicas]
     if generation and not generation.decoupled:
         groups.append(generation.devices_each)
@@ -99,6 +101,26 @@ def make_plan(spec: RLJobSpec) -> Plan:
         generation=generation,
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _check_routing(spec: RLJobSpec, replica: Replica) -> None:
+    field, layout = replica.field, replica.layout
+    if spec.algorithm.routing_replay and replica.role == "actor":
+        if not spec.algorithm.generates:
+            raise ManifestError(
+                f"spec.algorithm.routingReplay: {spec.algorithm.name} does not generate, so there is no choice of "
+                "experts to replay. Remove it."
+            )
+        if replica.backend == "megatron":
+            raise ManifestError("spec.algorithm.routingReplay: megatron cannot replay. Use fsdp, or remove it.")
+    if replica.model.balancing_coefficient and replica.trained:
+        if replica.backend == "megatron":
+            raise ManifestError(f"{field}.balancingCoefficient: megatron has no such loss. Use fsdp, or remove it.")
+        if layout.pipeline > 1 or layout.context > 1:
+            raise ManifestError(
+                f"{field}.balancingCoefficient: it needs all layers and whole sequences on one rank, which {layout} "
+                f"does not give. Use {layout.with_sizes(pipeline=1, context=1)}, or remove it."
+            )
 
 
 def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | None:

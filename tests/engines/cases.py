@@ -25,6 +25,13 @@ TEMPERATURE = 0.7
 WANTS = Wants(entropy=True, logit_range=True)
 # The large epsilon keeps rounding noise in a gradient near zero from becoming a whole step.
 OPTIMIZER = {"weightDecay": 0.1, "maxGradNorm": 0.5, "epsilon": 1e-4, "beta1": 0.8, "beta2": 0.5}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SIZES = {
+    "qwen3_moe": {**_EXPERTS, "moe_intermediate_size": 16, "norm_topk_prob": True},
+    "granitemoe": {**_EXPERTS, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
+    "gpt_oss": {**_EXPERTS, "sliding_window": 6},
+    "mixtral": {"num_local_experts": 6},
+}
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.engines.cases import Case, assert_identical, require, step_groups, zero
+from tests.engines.cases import SIZES, Case, assert_identical, require, step_groups, zero
 from tests.engines.conformance import assert_same_training, run_cases, run_plainly, saved_gradients
 from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCABULARY, tiny_model
@@ -26,7 +26,10 @@ QUICK = [
     Case("fsdp", "m2", "qwen3", tied=False),
     Case("fsdp", "p2"),
     Case("mock", "d2", "gpt2"),
+    Case("fsdp", "c2"),
+    Case("fsdp", "d2e2", "qwen3_moe"),
 ]
+SPLIT_BY_M = ("qwen3_moe", "qwen3_5_text", "gemma3_text", "deepseek_v3", "granite", "granitemoe", "phi")
 LAYOUTS = ("d2", "m2", "p2", "d2m2p2")
 MATRIX = [
     *(Case("fsdp", layout, tied=tied) for layout in LAYOUTS for tied in (True, False)),
@@ -56,6 +59,22 @@ MATRIX = [
     Case("megatron", "p2", **zero(0)),
     Case("megatron", "m2", "qwen3", settings=NO_SEQUENCE_PARALLELISM, label="whole-sequences"),
     Case("megatron", "d2", settings={"backendOptions": {"ddp": {"overlap_grad_reduce": True}}}, label="overlap"),
+    *(Case("fsdp", layout, "qwen3") for layout in ("d2c2", "c2m2", "c4", "c2p2")),  # c2m2 and c4 repeat key heads
+    *(Case("fsdp", "c2", head=head, **RECOMPUTE) for head in ("language", "value", "score")),
+    *(Case("fsdp", "c2", **precision) for precision in (BFLOAT16, FLOAT16)),
+    *(Case("fsdp", layout, "qwen3_moe") for layout in ("c2e2", "d4e2", "d2c2e4", "d2m2e2", "d2p2e2")),
+    *(Case("fsdp", layout, "qwen3_moe", "value", **RECOMPUTE) for layout in ("c2e2", "d4e2")),
+    Case("fsdp", "d2e2", "qwen3_moe", **FLOAT16),
+    *(Case("fsdp", "d4e2", architecture) for architecture in ("gpt_oss", "mixtral")),
+    Case("mock", "d2c2e2", "qwen3_moe"),
+    *(Case("fsdp", "c2e2", architecture) for architecture in ("gpt_oss", "deepseek_v3", "granitemoe")),
+    *(Case("fsdp", "c2", architecture) for architecture in ("qwen3_5_text", "gemma3_text", "granite", "phi", "phi3")),
+    *(Case("fsdp", "p2", architecture) for architecture in (*SPLIT_BY_M, "gpt_oss", "phi3")),
+    *(Case("fsdp", "m2", architecture) for architecture in SPLIT_BY_M),
+    *(Case("megatron", layout, "qwen3_moe") for layout in ("d2", "d2e2", "m2", "d4e2", "d2m2e2", "d2p2e2")),
+    Case("megatron", "d2e2", "qwen3_moe", "value", **RECOMPUTE),
+    *(Case("megatron", layout, "qwen3_moe", **zero(0)) for layout in ("d4e2", "d2m2e2")),
+    Case("megatron", "d2e2", "qwen3_moe", **zero(1, "float16")),
 ]
 SLOW = [case for case in MATRIX if case not in QUICK]
 
@@ -67,7 +86,9 @@ def model_folder(tmp_path_factory):
     @cache
     def folder(architecture, head, tied, layers):
         special = {"vocab_size": VOCABULARY + 1, "pad_token_id": step_groups()[0][0][0].ids[1]}
-        return tiny_model(tmp_path_factory.mktemp("model"), architecture, head, tied, layers, **special)
+        return tiny_model(
+            tmp_path_factory.mktemp("model"), architecture, head, tied, layers, **special | SIZES.get(architecture, {})
+        )
 
     return lambda case: folder(case.architecture, case.head, case.tied, 4 if case.layout.pipeline > 1 else 2)
 

@@ -4,6 +4,7 @@ This changes torch for the rest of the process, so call it only in a forked one.
 """
 
 import inspect
+from contextlib import nullcontext
 from functools import cache, wraps
 
 import torch
@@ -20,10 +21,26 @@ def let_megatron_run_on_cpu():
     torch._dynamo.config.disable = True
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda device=None: None
+    # The experts' dispatcher copies its counts to the host on a stream of their own.
+    torch.cuda.Stream, torch.cuda.stream = _Stream, lambda stream: nullcontext()
+    torch.cuda.current_stream = lambda device=None: _Stream()
     torch.cuda.FloatTensor = torch.FloatTensor
     torch.Tensor.type = _as_megatron_expects(torch.Tensor.type)
     for name in _FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
+
+
+class _Stream:
+    """On a CPU, all work is done by the time its call returns."""
+
+    def wait_stream(self, other):
+        pass
+
+    def record_event(self):
+        return self
+
+    def synchronize(self):
+        pass
 
 
 def _on_cpu(factory):

@@ -5,12 +5,13 @@ import logging
 from typing import Any
 
 from rljob_api.allocation import Layout
-from rljob_api.backends import cannot_be_split, check_divisible
+from rljob_api.backends import check_divisible, check_splits, instead
 from rljob_api.errors import UserError
 from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.native.engine import TorchEngine
+from rljob_worker.engines.native.experts import experts_of
 from rljob_worker.engines.stage import can_be_cut
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.runtime.ranks import Ranks
@@ -21,8 +22,10 @@ _LOG = logging.getLogger(__name__)
 def create_engine(config: EngineConfig, ranks: Ranks) -> Engine:
     blueprint = Blueprint(config)
     layout = config.replica.layout
+    if not config.replica.trained and not experts_of(blueprint.model):
+        layout = layout.with_sizes(expert=1)  # such as a dense reward model beside a mixture
     try:
-        _check_layout(blueprint, layout)
+        _check_layout(config, blueprint, layout)
     except UserError as error:
         if config.replica.trained:
             raise
@@ -31,15 +34,22 @@ def create_engine(config: EngineConfig, ranks: Ranks) -> Engine:
     return _engine_class(config)(config, blueprint, Grid(layout, ranks))
 
 
-def _check_layout(blueprint: Blueprint, layout: Layout) -> None:
-    config = blueprint.model_config
-    for dimension, size, possible in (
-        ("m", layout.tensor, bool(tensor_plan(blueprint.model))),
-        ("p", layout.pipeline, can_be_cut(config)),
-    ):
-        if size > 1 and not possible:
-            raise UserError(cannot_be_split(blueprint.field, config.model_type, dimension), "InvalidModel")
-    check_divisible(blueprint.field, layout, config.to_dict())
+def _check_layout(config: EngineConfig, blueprint: Blueprint, layout: Layout) -> None:
+    model, settings = blueprint.model, blueprint.model_config.to_dict()
+    if config.sees_images and layout.context > 1:
+        nearest = layout.with_sizes(context=1)
+        raise UserError(f"{blueprint.field}: rows with images cannot be split by c. {instead(nearest)}", "InvalidModel")
+    splits = {
+        "m": bool(tensor_plan(model)),
+        "p": can_be_cut(blueprint.model_config),
+        "c": blueprint.packer.packs,
+        "e": bool(experts_of(model)),
+    }
+    try:
+        check_splits(blueprint.field, layout, settings, [letter for letter, possible in splits.items() if possible])
+    except UserError as error:
+        raise UserError(str(error), "InvalidModel") from None
+    check_divisible(blueprint.field, layout, settings)
 
 
 def _engine_class(config: EngineConfig) -> Any:

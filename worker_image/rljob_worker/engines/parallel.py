@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -18,6 +19,7 @@ from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.stage import stages_of_modules
+from rljob_worker.engines.stored import StoredWeights
 from rljob_worker.engines.update_counter import UpdateCounter
 from rljob_worker.engines.work import Work, output_ranks, share_out
 from rljob_worker.modeling.leaves import check_leaves
@@ -41,6 +43,7 @@ class ParallelEngine(ABC):
         self._sizes = Dimensions.read(blueprint.model_config.to_dict())
         self._packer = blueprint.packer
         check_leaves(self._device, self._dtype)
+        grid.connect()
         self._offloaded: Offloaded | None = None
         holders = self._stages_by_name()
         self._owners = {name: min(stages) for name, stages in holders.items()}
@@ -172,9 +175,22 @@ class ParallelEngine(ABC):
 
     def _load_starting_weights(self) -> None:
         for name in self._held:
-            self._write(name, "weight", self._blueprint.starting_weight(name))
+            self._load_starting_weight(name)
             self._config.on_progress()
         self._publish()
+
+    def _load_starting_weight(self, name: str) -> None:
+        self._write(name, "weight", self._blueprint.starting_weight(name))
+
+    def _starting_experts(self, name: str) -> Callable[[int], Tensor]:
+        """For a weight that stacks a layer's experts: what reads one of them."""
+        if self._spec.random_weights:
+            return self._blueprint.starting_weight(name).__getitem__
+        return partial(self._stored.read_expert, name, self._blueprint.tensors[name].shape)
+
+    @cached_property
+    def _stored(self) -> StoredWeights:
+        return StoredWeights(self._config.folder, self._blueprint.model, self._blueprint.aliases)
 
     def _trained_names(self) -> list[str]:
         parameters = dict(self._blueprint.model.named_parameters())
@@ -184,7 +200,7 @@ class ParallelEngine(ABC):
         """A rank's rows of the tensor, in host memory: backends' own flat partitions fit no other layout."""
         self._config.on_progress()
         whole = self._read(name, kind).detach().to("cpu")
-        if self._grid.layout.data * self._grid.layout.tensor == 1:
+        if self._grid.layout.shards * self._grid.layout.tensor == 1:
             return whole.clone()
         return distribute_tensor(whole, self._grid.host_mesh(), [Shard(0)], src_data_rank=None).clone()
 

@@ -37,6 +37,7 @@ def write_stand_in(
         check_divisible(field, generation.layout, config.to_dict(), served=generation.backend != "hf")
         layouts.append(generation.layout)
     tensor = math.lcm(*(layout.tensor for layout in layouts))
+    heads = math.lcm(2 * tensor, *(layout.tensor * layout.context for layout in layouts))
     pipeline = math.lcm(*(layout.pipeline for layout in layouts))
 
     target.mkdir(parents=True, exist_ok=True)
@@ -44,7 +45,7 @@ def write_stand_in(
         if file.is_file() and not any(file.match(pattern) for pattern in _WEIGHT_FILES):
             shutil.copyfile(file, target / file.name)
     settings = config.to_dict()
-    _shrink(settings.get("text_config") or settings, config.get_text_config().attribute_map, tensor, pipeline)
+    _shrink(settings.get("text_config") or settings, config.get_text_config().attribute_map, heads, tensor, pipeline)
     (target / transformers.CONFIG_NAME).write_text(json.dumps(settings))
 
     with explained(folder, "architecture"), torch.random.fork_rng(devices=[]):
@@ -58,9 +59,9 @@ def write_stand_in(
     return target
 
 
-def _shrink(settings: dict[str, Any], own_names: dict[str, str], tensor: int, pipeline: int) -> None:
+def _shrink(settings: dict[str, Any], own_names: dict[str, str], heads: int, tensor: int, pipeline: int) -> None:
     """The vocabulary and the context length stay, so that the data is read as it will be in the real run."""
-    heads, layers = 2 * tensor, max(2, pipeline)
+    layers = max(2, pipeline)
     width = heads * _HEAD_WIDTH
     sizes = {
         "num_hidden_layers": layers,

@@ -10,16 +10,20 @@ from torch.utils.checkpoint import checkpoint
 
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import layers_of
+from rljob_worker.engines.context import Slice, slice_length
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.work import Work
 from rljob_worker.modeling.layers import fuse_layers
-from rljob_worker.modeling.loading import can_pack
 from rljob_worker.modeling.network import Network
+
+# Their configs have no pipeline plan, or one with a dropout in it.
+_ALSO_CUT = ("gpt2", "gpt_neox", "granitemoe", "phi")
 
 
 def can_be_cut(config: Any) -> bool:
     """Whether the model is embeddings, then layers that pass on one tensor, then a norm."""
-    return can_pack(config) or len(getattr(config, "base_model_pp_plan", None) or ()) == 3
+    is_known = config.model_type in _ALSO_CUT and type(config).__module__.startswith("transformers.")
+    return is_known or len(getattr(config, "base_model_pp_plan", None) or ()) == 3
 
 
 def stages_of_modules(model: Any, stages: int) -> dict[str, int]:
@@ -45,7 +49,7 @@ class Stage(nn.Module):
         if config.replica.backend != "mock":
             fuse_layers(model)
         self.network = Network(model, config.head, config.temperature)
-        self.is_last, self._dtype = grid.is_last_stage, dtype
+        self.is_last, self._dtype, self._grid, self._head = grid.is_last_stage, dtype, grid, config.head
         self._received: list[Tensor] = []
         self._width = getattr(model.config.get_text_config(), "hidden_size", 0)
         if grid.layout.pipeline > 1:
@@ -62,18 +66,21 @@ class Stage(nn.Module):
 
     def boundary(self, work: Work) -> Tensor:
         """A tensor like those that pass between stages. They have one shape, but only their used rows are computed."""
-        return torch.empty(work.most_tokens, self._width, dtype=self._dtype, device="meta")
+        return torch.empty(slice_length(work.most_tokens, self._grid), self._width, dtype=self._dtype, device="meta")
 
     def forward(self, work: Work, index: int, received: Tensor | None = None) -> Tensor:
         """Hidden states for the next stage or, from the last, the number to differentiate."""
         inputs = work.inputs(index)
+        own = Slice(inputs, self._head, self._grid) if self._grid.layout.context > 1 else None
+        inputs = own.inputs if own else inputs
         if received is not None:
             self._received.append(received[: inputs.tokens.numel()].unflatten(0, inputs.tokens.shape))
         try:
             if self.is_last:
-                return work.finish(index, self.network(inputs, work.wants))
+                outputs = self.network(inputs, work.wants)
+                return work.finish(index, own.joined(outputs) if own else outputs)
             hidden = self.network.hidden_states(inputs).flatten(0, 1)
-            return torch.cat([hidden, hidden.new_zeros(work.most_tokens - len(hidden), self._width)])
+            return torch.cat([hidden, hidden.new_zeros(len(self.boundary(work)) - len(hidden), self._width)])
         finally:
             self._received.clear()
 

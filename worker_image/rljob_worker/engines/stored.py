@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class StoredWeights:
     """By the names in memory."""
 
     def __init__(self, folder: Path, model: Any, aliases: dict[str, str]) -> None:
-        self._model, self._tensors = model, StoredTensors(folder)
+        self._folder, self._model, self._tensors = folder, model, StoredTensors(folder)
         self._names = Names(self._tensors.shapes, model, aliases)
 
     def __contains__(self, name: str) -> bool:
@@ -53,6 +54,22 @@ class StoredWeights:
         if name in self._names.plain:
             return self._tensors.read(self._names.plain[name][0])
         return self._names.converted[name].load(self._tensors.read, self._model)[name]
+
+    def read_expert(self, name: str, shape: torch.Size, expert: int) -> Tensor:
+        """One expert of a weight that stacks them in this shape. Where the files allow it, no other is read."""
+        conversion = self._names.converted.get(name)
+        if conversion and all(len(keys) == shape[0] for keys in conversion.keys.values()):
+            own = replace(conversion, keys={pattern: [keys[expert]] for pattern, keys in conversion.keys.items()})
+            stack, shape, expert = own.load(self._tensors.read, self._model)[name], torch.Size([1, *shape[1:]]), 0
+        else:
+            stack = self.read(name)
+        if stack.shape != shape:
+            raise UserError(
+                f"{name} in {self._folder} does not have the shape that its config.json gives. "
+                "Use files that belong together.",
+                "InvalidModel",
+            )
+        return stack[expert]
 
 
 def _shapes(file: Path) -> Iterator[tuple[str, torch.Size]]:

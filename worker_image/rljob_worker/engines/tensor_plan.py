@@ -19,12 +19,17 @@ def tensor_plan(model: Any) -> dict[str, Split]:
         for pattern, style in patterns.items()
         if _block(pattern) not in whole
     }
-    return {
-        name: split
-        for name, _ in model.named_modules()
-        for pattern, split in known.items()
-        if fnmatchcase(name, pattern)
-    }
+    modules = dict(model.named_modules())
+    plan = {name: split for name in modules for pattern, split in known.items() if fnmatchcase(name, pattern)}
+    owners = {name.rpartition(".")[0] for name in plan}
+    covered = {owner for owner in owners if _is_covered(owner, modules.get(owner), plan)}
+    return {name: split for name, split in plan.items() if name.rpartition(".")[0] in covered}
+
+
+def _is_covered(path: str, owner: Any, plan: dict[str, Split]) -> bool:
+    """A weight that the plan leaves out, such as sinks or a norm of heads, might meet only one rank's heads."""
+    weights = owner.named_parameters() if owner is not None else ()
+    return all(f"{path}.{name.partition('.')[0]}" in plan and "." in name for name, _ in weights)
 
 
 def _block(pattern: str) -> str:

@@ -1,7 +1,8 @@
-"""Megatron Core's tensor, sequence and pipeline parallelism, with its data parallelism and distributed optimizer."""
+"""Megatron Core's tensor, sequence, pipeline, expert and data parallelism, with its distributed optimizer."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from torch import Tensor
 from rljob_worker.engines.adam_state import create_moments, set_learning_rate, set_updates
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
-from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.grid import Dimension, Grid
 from rljob_worker.engines.megatron.model import PackedModel
-from rljob_worker.engines.megatron.places import place_of
+from rljob_worker.engines.megatron.places import Place, place_of, places_of_expert, stacks_experts
 from rljob_worker.engines.megatron.setup import Settings, activate, check_supported
 from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import recompute_in_backward
@@ -32,8 +33,13 @@ class MegatronEngine(ParallelEngine):
         model_parallel_cuda_manual_seed(0)  # sequence parallelism asks for these generators, though nothing draws
         self._model = PackedModel(settings.transformer, config, blueprint, grid)
         self._model.to(self._device).requires_grad_(self._trained)
-        self._places = {name: place_of(name, settings.transformer) for name in self._held}
-        for place in self._places.values():
+        self._places = {name: place_of(name, settings.transformer) for name in self._held if not stacks_experts(name)}
+        own_experts = range((settings.transformer.num_moe_experts or 0) // grid.layout.expert)
+        self._experts = {
+            name: [places_of_expert(name, expert, settings.transformer) for expert in own_experts]
+            for name in filter(stacks_experts, self._held)
+        }
+        for place in chain(self._places.values(), *chain(*self._experts.values())):
             self._model.get_parameter(place.parameter).tensor_model_parallel = place.split_along is not None
         self._wrapped = self._model
         if self._trained:
@@ -46,12 +52,13 @@ class MegatronEngine(ParallelEngine):
         self._wrapped = DistributedDataParallel(settings.transformer, settings.ddp, self._model)
         if settings.ddp.overlap_grad_reduce:
             settings.transformer.no_sync_func = self._wrapped.no_sync
-        chain = get_megatron_optimizer(settings.optimizer, [self._wrapped], use_gloo_process_groups=False)
-        (self._optimizer,) = chain.chained_optimizers
+        # With e above 1 it is two optimizers, one of them for the experts.
+        self._optimizer = get_megatron_optimizer(settings.optimizer, [self._wrapped], use_gloo_process_groups=False)
         self._partitioned = settings.optimizer.use_distributed_optimizer
-        for group in self._optimizer.optimizer.param_groups:
-            group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]  # its scheduler's job
-        create_moments(self._optimizer.optimizer, self._optimizer.get_parameters())
+        for each in self._optimizer.chained_optimizers:
+            for group in each.optimizer.param_groups:
+                group["weight_decay"] = settings.optimizer.weight_decay * group["wd_mult"]  # its scheduler's job
+            create_moments(each.optimizer, each.get_parameters())
 
     def _run(self, work: Work) -> None:
         activate(self._grid.layout)
@@ -84,15 +91,15 @@ class MegatronEngine(ParallelEngine):
         self._optimizer.prepare_grads()
         norm = float(self._optimizer.get_grad_norm()) / self._counter.factor
         if math.isfinite(norm):
-            gradients = [master.grad for master in self._optimizer.get_parameters()]
+            gradients = [master.grad for each in self._optimizer.chained_optimizers for master in each.get_parameters()]
             torch._foreach_div_(gradients, self._counter.factor * self._clipping(norm))
-            set_learning_rate(self._optimizer.optimizer, learning_rate)
+            set_learning_rate(self._optimizer, learning_rate)
             self._optimizer.step_with_ready_grads()
         return norm
 
     def _own_run(self, parameter: Any, kind: Kind) -> tuple[Tensor, slice]:
         """This rank's float32 values of the flattened parameter, and where they belong in it."""
-        optimizer = self._optimizer
+        optimizer = self._optimizer.chained_optimizers[0 if getattr(parameter, "allreduce", True) else -1]
         if not self._partitioned:
             master, run = getattr(parameter, "main_param", parameter), slice(None)
         elif parameter in optimizer.model_param_gbuf_map:
@@ -111,17 +118,35 @@ class MegatronEngine(ParallelEngine):
         return values
 
     def _read(self, name: str, kind: Kind) -> Tensor:
-        place = self._places[name]
+        if name not in self._experts:
+            whole = self._read_place(self._places[name], kind, "data")
+            return whole[: len(self._blueprint.tensors[name])]  # without the vocabulary's padding
+        own = [torch.cat([self._read_place(at, kind, "expert_shard") for at in each]) for each in self._experts[name]]
+        return torch.cat(self._grid.gather(torch.stack(own), "expert"))
+
+    def _read_place(self, place: Place, kind: Kind, partitioned_along: Dimension) -> Tensor:
         parameter = self._model.get_parameter(place.parameter)
         part = place.view(self._spread(parameter, kind) if self._trained else parameter.detach()).flatten(0, 1)
         if self._trained and self._partitioned:
-            part = self._grid.sum(part.contiguous(), "data")
+            part = self._grid.sum(part.contiguous(), partitioned_along)
         if place.split_along is not None:
             part = torch.cat(self._grid.gather(part, "tensor"), place.split_along)
-        return part[: len(self._blueprint.tensors[name])]  # without the vocabulary's padding
+        return part
 
     def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
-        place, part = self._places[name], whole
+        if name in self._experts:
+            self._write_experts(name, kind, whole.__getitem__)
+        else:
+            self._write_place(self._places[name], kind, whole)
+
+    def _write_experts(self, name: str, kind: Kind, read: Callable[[int], Tensor]) -> None:
+        own = self._experts[name]
+        for expert, places in enumerate(own, start=self._grid.index("expert") * len(own)):
+            for place, rows in zip(places, read(expert).chunk(len(places)), strict=True):
+                self._write_place(place, kind, rows)
+
+    def _write_place(self, place: Place, kind: Kind, whole: Tensor) -> None:
+        part = whole
         parameter = self._model.get_parameter(place.parameter)
         if place.split_along is not None:
             part = whole.chunk(self._grid.layout.tensor, place.split_along)[self._grid.index("tensor")]
@@ -134,9 +159,15 @@ class MegatronEngine(ParallelEngine):
         if kind == "weight":
             place.view(parameter.detach())[:, : part.shape[1]].copy_(part)
 
+    def _load_starting_weight(self, name: str) -> None:
+        if name in self._experts:
+            self._write_experts(name, "weight", self._starting_experts(name))
+        else:
+            super()._load_starting_weight(name)
+
     def _publish(self) -> None:
-        if self._trained:
-            set_updates(self._optimizer.optimizer, self._counter.updates)
+        for each in self._optimizer.chained_optimizers if self._trained else ():
+            set_updates(each.optimizer, self._counter.updates)
 
     def _device_tensors(self) -> Iterable[Tensor]:
         return self._model.parameters()

@@ -43,7 +43,8 @@ class PackedModel(MegatronModule):
             # Megatron adds up the two stages' gradients, and counts only the first's in the norm.
             self.embedding.weight.shared_embedding = tied and grid.layout.pipeline > 1
             self.embedding.weight.shared = not self.pre_process
-        layers = [_layer_spec(settings)] * (settings.num_layers // grid.layout.pipeline)
+        count = settings.num_layers // grid.layout.pipeline
+        layers = [_layer_spec(settings, grid.index("pipeline") * count + layer) for layer in range(count)]
         self.decoder = TransformerBlock(
             settings,
             TransformerBlockSubmodules(layers, RMSNorm),
@@ -139,14 +140,20 @@ class _Attention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, context: _Context, **unused: Any) -> Tensor:
         query, key, value = (tensor.squeeze(1) for tensor in (query, key, value))
         query, key = apply_rotary_pos_emb(query, key, context.cos[0], context.sin[0])
-        kinds = getattr(context.original_config, "layer_types", None)
-        window = context.original_config.sliding_window if kinds and kinds[self._layer] == "sliding_attention" else None
+        window = _window(context.original_config, self._layer)
         attended = context.segments.attend(self._layer, query, key, value, Form(query.shape[-1] ** -0.5, window))
         return attended.flatten(1)[:, None]
 
 
-def _layer_spec(settings: Any) -> Any:
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+def _window(config: Any, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds[layer] == "sliding_attention" if kinds else config.model_type == "qwen3_moe"
+    return config.sliding_window if slides else None
+
+
+def _layer_spec(settings: Any, layer: int) -> Any:
+    experts = settings.num_moe_experts if settings.num_moe_experts and settings.moe_layer_freq[layer] else None
+    spec = get_gpt_layer_local_spec(experts, normalization="RMSNorm")
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
     attention = spec.submodules.self_attention.submodules
     attention.core_attention = _Attention

@@ -17,6 +17,7 @@ from rljob_api.errors import ManifestError, UserError, suggest
 from rljob_api.spec.models import ModelSpec
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.modeling.loading import can_pack
+from rljob_worker.modeling.longrope import switch_of
 
 _GLOBAL_NAME = re.compile(r"_[A-Z_]+")
 
@@ -43,7 +44,9 @@ def activate(layout: Layout) -> None:
 @cache
 def _globals_of(layout: Layout) -> dict[str, Any]:
     vars(parallel_state).update(_UNSET)
-    parallel_state.initialize_model_parallel(layout.tensor, layout.pipeline, create_gloo_process_groups=False)
+    parallel_state.initialize_model_parallel(
+        layout.tensor, layout.pipeline, expert_model_parallel_size=layout.expert, create_gloo_process_groups=False
+    )
     return _globals()
 
 
@@ -51,7 +54,7 @@ def check_supported(blueprint: Blueprint) -> None:
     config, problem = blueprint.model_config, None
     if config.model_type not in MEGATRON_ARCHITECTURES:
         problem = f"runs {', '.join(MEGATRON_ARCHITECTURES)} models, and this is {config.model_type}"
-    elif not can_pack(config):
+    elif not can_pack(config) or switch_of(config):
         problem = "runs neither remote code nor rotary embeddings that scale with the length"
     elif config.hidden_act != "silu" or getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False):
         problem = "runs only models with SiLU, and without attention_bias and mlp_bias"
@@ -62,6 +65,32 @@ def check_supported(blueprint: Blueprint) -> None:
             problem = "needs NVIDIA GPUs"
     if problem:
         raise UserError(f"{blueprint.field}.backend: megatron {problem}. Use fsdp.", "InvalidModel")
+
+
+def _expert_settings(config: Any, layout: Layout) -> dict[str, Any]:
+    """Routing as transformers does it: no token is dropped, and no loss is added."""
+    if config.model_type != "qwen3_moe":
+        return {}
+    layers = range(config.num_hidden_layers)
+    return {
+        "num_moe_experts": config.num_experts,
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_layer_freq": [
+            int(layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0)
+            for layer in layers
+        ],
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_pre_softmax": not config.norm_topk_prob,
+        "moe_router_score_function": "softmax",
+        "moe_router_load_balancing_type": "none",
+        "moe_aux_loss_coeff": 0.0,
+        "moe_z_loss_coeff": None,
+        "moe_expert_capacity_factor": None,
+        "moe_grouped_gemm": False,
+        "expert_model_parallel_size": layout.expert,
+        "expert_tensor_parallel_size": layout.tensor,
+        "sequence_parallel": layout.tensor > 1,  # without which Megatron refuses experts with m
+    }
 
 
 class Settings:
@@ -77,6 +106,7 @@ class Settings:
             TransformerConfig,
             {"sequence_parallel": layout.tensor > 1},
             **precision,
+            **_expert_settings(config, layout),
             num_layers=config.num_hidden_layers,
             hidden_size=config.hidden_size,
             ffn_hidden_size=config.intermediate_size,
@@ -89,7 +119,7 @@ class Settings:
             activation_func=torch.nn.functional.silu,
             add_bias_linear=False,
             add_qkv_bias=config.model_type == "qwen2",
-            qk_layernorm=config.model_type == "qwen3",
+            qk_layernorm=config.model_type in ("qwen3", "qwen3_moe"),
             hidden_dropout=0.0,
             attention_dropout=0.0,
             perform_initialization=False,

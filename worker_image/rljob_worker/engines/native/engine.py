@@ -14,6 +14,7 @@ from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint, materialize
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.native.adamw import AdamW, local
+from rljob_worker.engines.native.experts import keep_own_experts, spread_experts
 from rljob_worker.engines.native.lora import Adapters, starting_adapter
 from rljob_worker.engines.native.pipeline import run_pipeline
 from rljob_worker.engines.native.sharding import copies, keep_own_part, keep_whole, shard_data, split_tensors, whole
@@ -31,7 +32,7 @@ class TorchEngine(ParallelEngine):
         options, is_mock = self._spec.backend_options, config.replica.backend == "mock"
         self._counter.loss_scale = options.get("init_scale", self._counter.loss_scale)
         self._counter.growth_interval = options.get("growth_interval", self._counter.growth_interval)
-        self._sharded = grid.layout.data > 1 and not is_mock
+        self._sharded = grid.layout.shards > 1 and not is_mock
         self._plan = tensor_plan(blueprint.model) if grid.layout.tensor > 1 else {}
 
         model = blueprint.build(self._dtype)
@@ -46,6 +47,7 @@ class TorchEngine(ParallelEngine):
                 torch.float32 if self._sharded and parameter.requires_grad else self._dtype
             )
         split_tensors(model, self._plan, grid)
+        self._spread = set(spread_experts(model, grid) if grid.layout.expert > 1 else ())
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", not config.keeps_whole))
         materialize(self._stage, self._device)
@@ -64,6 +66,12 @@ class TorchEngine(ParallelEngine):
         if adapters_apart and self._adapters and self._grid.layout.pipeline == 1:
             return self._adapters.apart(self._held, lambda name: whole(self._tensor(name)))
         return super().weights()
+
+    def _load_starting_weight(self, name: str) -> None:
+        if name in self._spread:
+            keep_own_experts(self._tensor(name), self._starting_experts(name), self._grid)
+        else:
+            super()._load_starting_weight(name)
 
     def _by_name(self, model: Any) -> dict[str, Tensor]:
         named = {name.replace(".base_layer.", "."): t for name, t in model.state_dict(keep_vars=True).items()}
@@ -99,7 +107,7 @@ class TorchEngine(ParallelEngine):
         ends = self._grid.end_stages() if self._grid.layout.pipeline > 1 else None
         for name, gradient in gradients.items():
             if not self._sharded:
-                self._grid.sum(gradient, "data")
+                self._grid.sum(gradient, "expert_shard" if name in self._spread else "shard")
             if self._plan.get(name.rpartition(".")[0]) == "shared":
                 self._grid.sum(gradient, "tensor")
             if name in self._tied_across_stages:

@@ -1,14 +1,16 @@
-"""Spreads an empty stage over its ranks: DTensor along m, then FSDP2 along d."""
+"""Spreads an empty stage over its ranks: DTensor along m, then FSDP2 along d and c."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from rljob_worker.engines.grid import Grid
+from rljob_worker.engines.native.experts import experts_of
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import Split
 
@@ -31,14 +33,24 @@ def _linears(module: Any, by_columns: bool) -> list[nn.Module]:
 def shard_data(stage: Stage, grid: Grid, dtype: torch.dtype, reshard_after_forward: bool) -> None:
     """Layer by layer. Embeddings and the head, which may be tied, stay together in the root."""
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    shard = partial(fully_shard, mp_policy=precision, reshard_after_forward=reshard_after_forward)
+    for experts in experts_of(stage).values() if grid.layout.expert > 1 else ():
+        # Only among the ranks that hold the same experts, so that none ever gathers the others.
+        shard(experts, mesh=grid.mesh("expert_shard"), shard_placement_fn=partial(_even_cut, grid))
     for layer in stage.layers():
-        fully_shard(layer, mesh=grid.mesh("data"), mp_policy=precision, reshard_after_forward=reshard_after_forward)
-    fully_shard(stage, mesh=grid.mesh("data"), mp_policy=precision)
+        shard(layer, mesh=grid.mesh("shard"))
+    fully_shard(stage, mesh=grid.mesh("shard"), mp_policy=precision)
     for module in stage.modules():
         if isinstance(module, FSDPModule):
             # Losses are weighted for the whole batch, so gradients add up and are not averaged.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def _even_cut(grid: Grid, stacked: Tensor) -> Shard:
+    """Between experts or, where a rank has too few of them for that, within each."""
+    ranks, own = grid.size("expert_shard"), len(stacked) // grid.size("expert")
+    return Shard(1 if own % ranks and stacked.shape[1] % ranks == 0 else 0)
 
 
 def keep_whole(stage: Stage, more_follow: bool) -> None:
@@ -63,7 +75,7 @@ def keep_own_part(target: Tensor, source: Tensor) -> None:
 
 def copies(tensor: Tensor, grid: Grid) -> int:
     """How many of the stage's ranks hold the same part of the tensor."""
-    count = grid.layout.data * grid.layout.tensor
+    count = grid.layout.shards * grid.layout.tensor
     if isinstance(tensor, DTensor):
         for dimension, placement in enumerate(tensor.placements):
             count //= 1 if placement.is_replicate() else tensor.device_mesh.size(dimension)
