@@ -11,10 +11,10 @@ from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.generation.builtin.model import GenerationModel
 from rljob_worker.generation.builtin.sampler import draw
-from rljob_worker.modeling.loading import PACKABLE, load_config, named_weights
+from rljob_worker.modeling.loading import load_config, named_weights
 from tests.support.ranks import run_ranks
 from tests.support.servers.running import listed
-from tests.support.tiny import completed, plain_logprobs, plain_model, shake, tiny_model, tiny_tokenizer
+from tests.support.tiny import DENSE, completed, plain_logprobs, plain_model, shake, tiny_model, tiny_tokenizer
 
 # Many stop tokens, so that sequences end at different times and rows get moved.
 SAMPLING = Sampling(max_new_tokens=12, temperature=0.7, stop_token_ids=tuple(range(30)))
@@ -58,7 +58,7 @@ def folder(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize("architecture", [*PACKABLE, "gemma2"])
+@pytest.mark.parametrize("architecture", [*DENSE, "gemma2"])
 def test_logprobs_equal_the_plain_models(tmp_path, architecture):
     shake(tiny_model(tmp_path, architecture, **{"mistral": {"sliding_window": 4}}.get(architecture, {})))
     groups = generate(make_decoder(tmp_path))

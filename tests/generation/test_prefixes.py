@@ -10,10 +10,10 @@ from torch.testing import assert_close
 from rljob_worker.generation.base import Request, Sampling
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.generation.builtin.lockstep import Leader, follow
-from rljob_worker.modeling.loading import PACKABLE, named_weights
+from rljob_worker.modeling.loading import named_weights
 from tests.generation.test_builtin import make_decoder
 from tests.support.ranks import run_ranks
-from tests.support.tiny import VOCABULARY, completed, plain_logprobs, plain_model, shake, tiny_model
+from tests.support.tiny import DENSE, VOCABULARY, completed, plain_logprobs, plain_model, shake, tiny_model
 
 SAMPLING = Sampling(max_new_tokens=5)
 
@@ -93,7 +93,7 @@ def test_32_turns_prefill_each_token_once(either):
 
 @pytest.mark.parametrize(
     ("architecture", "settings"),
-    [*((name, {}) for name in PACKABLE), *(("mistral", {"sliding_window": window}) for window in (4, 40))],
+    [*((name, {}) for name in DENSE), *(("mistral", {"sliding_window": window}) for window in (4, 40))],
     ids=str,
 )
 def test_episodes_at_their_own_pace_equal_the_plain_model(tmp_path, architecture, settings):

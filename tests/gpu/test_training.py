@@ -13,7 +13,8 @@ from rljob_worker.modeling.attention import Form
 from rljob_worker.modeling.head import language_outputs
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.outputs import Wants
-from rljob_worker.modeling.packing import lay_out, model_inputs, pack
+from rljob_worker.modeling.packing import pack
+from rljob_worker.modeling.paths import paths_of, places
 from tests.engines.cases import Case, assert_close, batch_of, step_groups
 from tests.engines.conformance import assert_same_training, run_cases, run_plainly, saved_gradients
 from tests.modeling.networks import network_of
@@ -68,7 +69,8 @@ def test_prefixes_within_prefixes_give_the_plain_gradient(tmp_path, gpu, window)
 def test_a_long_prompts_keys_are_held_once(gpu):
     check_leaves(gpu, torch.bfloat16)
     batch = Batch.of([[completed([0] * 8000, [sample] * 512) for sample in range(1, 17)]])
-    tokens, _, segments, paths = lay_out([ids for ids, _ in model_inputs(batch, "language")])
+    inputs = pack(batch, "language")
+    tokens, segments, paths = inputs.tokens, inputs.segments, list(map(places, paths_of(inputs.segments.runs)))
     generator = torch.Generator().manual_seed(0)
     *inputs, pull = (torch.randn(tokens.numel(), heads, 8, generator=generator).bfloat16() for heads in (2, 1, 1, 2))
     query, key, value = (tensor.to(gpu).requires_grad_() for tensor in inputs)

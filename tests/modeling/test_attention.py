@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from rljob_worker.modeling import blockwise, passes
 from rljob_worker.modeling.attention import Form
-from rljob_worker.modeling.packing import lay_out
+from rljob_worker.modeling.row import Input, lay_out
 
 # Two tokens, so that sequences often start alike, contain each other or are equal.
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=6)
@@ -24,7 +24,8 @@ def plain_attention(query, key, value, window):
 
 @given(sequences, st.sampled_from([None, 1, 3, 9]), st.sampled_from([1, 4, 64]), st.sampled_from([1, 3, 64]))
 def test_outputs_and_gradients_equal_the_plain_ones(sequences, window, block, shortest):
-    tokens, positions, segments, paths = lay_out([torch.tensor(ids) for ids in sequences])
+    row = lay_out([Input(torch.tensor(ids)) for ids in sequences])
+    tokens, positions, segments, paths = row.tokens, row.positions, row.segments, row.paths
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, heads, tokens.numel(), 8, generator=generator).requires_grad_() for heads in (4, 2, 2)]
     with patch.object(blockwise, "FEWEST_QUERIES", block), patch.object(passes, "SHORTEST_SHARED", shortest):

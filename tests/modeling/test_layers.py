@@ -12,15 +12,14 @@ from rljob_worker.modeling import head
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 from rljob_worker.modeling.layers import fuse_layers
-from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.packing import pack
 from tests.modeling.networks import network_of
-from tests.support.tiny import VOCABULARY, plain_logprobs, plain_model, random_groups, shake, tiny_model
+from tests.support.tiny import DENSE, VOCABULARY, plain_logprobs, plain_model, random_groups, shake, tiny_model
 
 GROUPS = random_groups([(7, 5, 1, 9), (1, 4), (4, 3, 8)])
 SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 VARIANTS = [
-    *((architecture, {}) for architecture in PACKABLE),
+    *((architecture, {}) for architecture in DENSE),
     ("llama", {"tied": False, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
     ("llama", {"pad_token_id": GROUPS[0][0].ids[0]}),  # whose embedding is not trained
     ("llama", {"hidden_act": "gelu"}),

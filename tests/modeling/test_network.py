@@ -7,7 +7,6 @@ from torch.testing import assert_close
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.records import Tokens
 from rljob_worker.modeling import head
-from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.outputs import Wants
 from rljob_worker.modeling.packing import pack, pad
 from tests.modeling.networks import network_of
@@ -21,7 +20,6 @@ GROUPS = [
     [completed([20, 21, 22], [23, 26])],  # starts like another group
 ]
 SEQUENCES = [sequence for group in GROUPS for sequence in group]
-WINDOWED = {"mistral": {"sliding_window": 4}}
 
 
 def run(folder, kind="language", groups=GROUPS, temperature=1.0, **wants):
@@ -33,9 +31,8 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("architecture", [*PACKABLE, "gemma2"])
-def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, architecture):
-    folder = tiny_model(tmp_path, architecture, **WINDOWED.get(architecture, {}))
+def test_padded_logprobs_and_gradients_equal_the_plain_ones(tmp_path):
+    folder = tiny_model(tmp_path, "gemma2")
     plain = plain_model(folder)
     expected = torch.cat([plain_logprobs(plain, sequence, 0.7) for sequence in SEQUENCES])
     network, outputs = run(folder, temperature=0.7)
@@ -43,7 +40,7 @@ def test_logprobs_and_gradients_equal_the_plain_ones(tmp_path, architecture):
     (expected * weights).sum().backward()
     (outputs.logprobs * weights).sum().backward()
 
-    assert network.packs == (architecture != "gemma2")
+    assert not network.packs
     assert_close(outputs.logprobs, expected, atol=1e-5, rtol=1e-5)
     assert_close(gradients(network.model), gradients(plain), atol=1e-4, rtol=1e-4)
 

@@ -8,14 +8,13 @@ import torch
 
 from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
-from rljob_worker.modeling.loading import PACKABLE
 from rljob_worker.modeling.packing import pack
 from tests.modeling.networks import network_of
-from tests.support.tiny import random_groups, tiny_model
+from tests.support.tiny import DENSE, random_groups, tiny_model
 
 
 @pytest.mark.parametrize("frozen", ["nothing", "norm"])
-@pytest.mark.parametrize("architecture", PACKABLE)
+@pytest.mark.parametrize("architecture", DENSE)
 def test_the_gradients_are_identical(tmp_path, architecture, frozen):
     network = network_of(tiny_model(tmp_path, architecture))
     trained = [

@@ -8,6 +8,7 @@ from rljob_worker.core.records import Tokens
 
 BOS, EOS, TURN = 0, 1, 2
 VOCABULARY = 264
+DENSE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|turn|>{{ message.role }}\n{{ message.content }}{{ eos_token }}\n"
     "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"

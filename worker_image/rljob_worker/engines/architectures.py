@@ -4,6 +4,7 @@ After moving transformers on, run `make generate`.
 """
 
 import json
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,8 +17,12 @@ from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.modeling.loading import can_pack
 
 
-def architectures() -> dict[str, list[str]]:
-    language = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+def architectures(names: Collection[str] | None = None) -> dict[str, list[str]]:
+    """A miniature of each is tried, so all of them take minutes."""
+    language, vision = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
     classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     table = {}
     for name in sorted({*language, *classifiers} & set(transformers.CONFIG_MAPPING)):

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,9 @@ from transformers.initialization import no_init_weights
 from rljob_api.errors import UserError
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.stored import StoredWeights
+from rljob_worker.modeling.adapting import layers_of as layers_of
+from rljob_worker.modeling.fitness import has_only_vision_class
+from rljob_worker.modeling.image_fitness import sight_of
 from rljob_worker.modeling.loading import (
     attention_argument,
     can_pack,
@@ -23,15 +25,19 @@ from rljob_worker.modeling.loading import (
     with_head,
 )
 from rljob_worker.modeling.longrope import switch_of
-from rljob_worker.modeling.packing import Packer, pack, pad
+from rljob_worker.modeling.packing import Packer
+from rljob_worker.modeling.vision import recompute_tower, tower_weights
 from rljob_worker.weights.names import aliases_of
 
 
 def empty_model(config: Any, auto_class: Any, trust_remote_code: bool, dtype: torch.dtype = torch.float32) -> Any:
     """Without dropout. Its parameters take no memory; its buffers, which no file holds, are real."""
+    attention = attention_argument(config)
+    if auto_class is model_class("language") and has_only_vision_class(config):
+        auto_class = model_class("language", sees_images=True)
     with init_empty_weights(include_buffers=False), no_init_weights(), torch.random.fork_rng(devices=[]):
         model = auto_class.from_config(
-            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
+            copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **attention
         )
     model.tie_weights()
     return model.eval()
@@ -45,12 +51,6 @@ def materialize(module: nn.Module, device: torch.device) -> None:
             vars(empty).update(vars(parameter))
             torch.utils.swap_tensors(parameter, empty)
     module.to(device)
-
-
-def layers_of(model: Any) -> tuple[str, nn.ModuleList]:
-    """The stack of transformer layers and its name."""
-    stacks = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
-    return max(stacks, key=lambda stack: sum(p.numel() for p in stack[1].parameters()), default=("", nn.ModuleList()))
 
 
 def seed_of(seed: int, name: str) -> int:
@@ -74,15 +74,21 @@ class Blueprint:
         self.aliases = aliases_of(self.model)
         self._stored = None if spec.random_weights else StoredWeights(config.folder, self.model, self.aliases)
         self._check_complete()
-        packs = can_pack(self.model_config)
-        self.packer = Packer(pack if packs else partial(pad, switch=switch_of(self.model_config)), packs)
+        sight = sight_of(self.model, config.folder) if config.sees_images else None
+        self.packer = Packer(can_pack(self.model_config), switch_of(self.model_config), sight)
 
     def build(self, dtype: torch.dtype) -> Any:
         config = self._config
         with explained(config.folder, "architecture"):
             trusted = config.replica.model.trust_remote_code
-            model = empty_model(self.model_config, model_class(config.head), trusted, dtype)
-        return model.requires_grad_(config.replica.trained)
+            model = empty_model(self.model_config, model_class(config.head, config.sees_images), trusted, dtype)
+        model.requires_grad_(config.replica.trained)
+        if config.sees_images and not config.replica.model.freeze_vision:
+            recompute_tower(model)
+        elif config.sees_images or has_only_vision_class(self.model_config):
+            for weight in tower_weights(model):
+                weight.requires_grad_(False)
+        return model
 
     def starting_weight(self, name: str) -> Tensor:
         if self._stored is None or name not in self._stored:

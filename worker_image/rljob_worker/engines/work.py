@@ -14,6 +14,7 @@ from rljob_worker.core.records import Tokens
 from rljob_worker.core.runs import take_runs
 from rljob_worker.core.share import borrow, carry, held_by_each, part_of
 from rljob_worker.engines.base import EngineConfig, Loss
+from rljob_worker.engines.expert_tally import ExpertTally
 from rljob_worker.engines.grid import Grid
 from rljob_worker.modeling.outputs import OUTPUT_NAMES, Outputs, Wants
 from rljob_worker.modeling.packing import Pack, Packer
@@ -66,6 +67,7 @@ class Work:
         computed = [self._output_ranks == grid.last_rank_of(index) for index in range(len(shares))]
         needed = batch if loss else replace(batch, per_token={})
         self._at_hand = borrow(needed, [computed[grid.index("data", rank)] for rank in range(grid.ranks.size)])
+        self._experts = ExpertTally(batch, config, trains)
         self._packed: dict[int, tuple[Batch, Pack]] = {}
         self._outputs: dict[int, Outputs] = {}
         self._losses: list[Tensor] = []
@@ -80,7 +82,9 @@ class Work:
 
     def inputs(self, index: int) -> Pack:
         self._config.on_progress()
-        return self._pack(index)[1].to(self._grid.ranks.device)
+        part, pack = self._pack(index)
+        inputs = pack.to(self._grid.ranks.device)
+        return self._experts.watch(index, part, inputs) if index < len(self._share) else inputs
 
     def finish(self, index: int, outputs: Outputs) -> Tensor:
         """Records a micro-batch's outputs on the last stage, and gives the number to differentiate."""
@@ -96,7 +100,7 @@ class Work:
             return total
         loss = self._loss(micro_batch.to(device), outputs)
         self._losses.append(loss.detach())
-        return total + loss
+        return total + loss + self._experts.loss(index)
 
     def gather(self, sizes: Dimensions | None = None) -> tuple[Outputs, float, int]:
         """The outputs that go with this rank's batch; and the whole's loss and its forward pass's operations."""
@@ -117,7 +121,8 @@ class Work:
         return Outputs(**outputs), float(sum(each[1] for each in told)), sum(each[2] for each in told)
 
     def expert_metrics(self) -> dict[str, float]:
-        return {}
+        """A collective."""
+        return self._experts.metrics(self._grid.ranks, self._grid.is_lead)
 
     def _pack(self, index: int) -> tuple[Batch, Pack]:
         if index not in self._packed:

@@ -1,21 +1,23 @@
 """Our attention function. It asks the `segments` argument of the model's forward which tokens see which."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import AttentionInterface
 
+from rljob_worker.modeling.apart import Apart
 from rljob_worker.modeling.blockwise import PLAIN
 from rljob_worker.modeling.cpu.attention import KERNEL
 from rljob_worker.modeling.cuda import flash
 from rljob_worker.modeling.cuda.fusing import fused
 from rljob_worker.modeling.leaves import Examples, Leaf
-from rljob_worker.modeling.passes import Parts, Pass, passes_of
+from rljob_worker.modeling.passes import Parts, Pass, passes_ahead, passes_of
 from rljob_worker.modeling.paths import Run
-from rljob_worker.modeling.rows import Rows
 
 ATTENTION = "rljob"
 
@@ -47,21 +49,25 @@ class Segments:
     """Attention within packed sequences, at the cost of each one's square and not the whole pack's."""
 
     runs: tuple[Run, ...]
+    blocks: tuple[range, ...] = ()  # of places whose tokens all see each other
     _passes: dict[int | None, list[Pass]] = field(default_factory=dict, repr=False, compare=False)
-    _rows: list[Rows] = field(default_factory=list, repr=False, compare=False)
+    _apart: list[Apart] = field(default_factory=list, repr=False, compare=False)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, form: Form) -> Tensor:
         if form.window not in self._passes:
-            self._passes[form.window] = passes_of(self.runs, form.window, value.device)
+            self._passes[form.window] = [
+                *passes_of(self.runs, form.window, value.device),
+                *passes_ahead(self.blocks, value.device),
+            ]
         query, key = query.to(value.dtype), key.to(value.dtype)
         output: Tensor = _OverTree.apply(query, key, value, form.sinks, self._passes[form.window], form.scale)
         return output
 
     def recur(self, layer: int, mixer: Mixer, hidden: Tensor) -> Tensor:
         """Each sequence goes through it whole and in a row of its own, so no state passes from one to the next."""
-        if not self._rows:
-            self._rows.append(Rows.of(self.runs, hidden.device))
-        return self._rows[0].through(lambda rows: mixer(rows, None), hidden)
+        if not self._apart:
+            self._apart.append(Apart.of(self.runs, hidden.device))
+        return self._apart[0].through(lambda rows: mixer(rows, None), hidden)
 
 
 def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: Parts, form: Form) -> Tensor:
@@ -157,15 +163,26 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: None,
+    attention_mask: Tensor | None,
     *,
     segments: Attends,
-    scaling: float,
+    scaling: float | None = None,
     sliding_window: int | None = None,
-    **unused: Any,
+    s_aux: Tensor | None = None,
+    softcap: float | None = None,
+    position_ids: Tensor | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return segments.attend(module.layer_idx, query, key, value, Form(scaling, sliding_window))[None], None
+    if softcap or attention_mask is not None or any(isinstance(other, Tensor) for other in others.values()):
+        raise ValueError("its attention caps, masks or shifts the scores in a way of its own")
+    form = Form(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, s_aux)
+    heads, width = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)], value.shape[-1]
+    if width == query.shape[-1]:
+        return segments.attend(module.layer_idx, heads[0], heads[1], heads[2], form)[None], None
+    # The kernels take one width, and zeros add nothing to a score.
+    common = math.ceil(max(width, query.shape[-1]) / 8) * 8
+    query, key, value = (pad(tensor, (0, common - tensor.shape[-1])) for tensor in heads)
+    return segments.attend(module.layer_idx, query, key, value, form)[None, ..., :width], None
 
 
 AttentionInterface.register(ATTENTION, _attention)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rljob_api.memory import CHUNK_LOGITS
 from rljob_worker.modeling.cpu.products import weight_gradient
@@ -17,6 +18,20 @@ _ALIGNMENT = 128  # of a slab's size, without which a GPU's products are slow
 
 # Stacks every rank's values, and lets gradients through to this rank's.
 Gather = Callable[[Tensor], Tensor]
+
+
+def logit_scale(config: Any) -> float:
+    """What a model multiplies its output layer's result by."""
+    text = config.get_text_config()
+    return float(getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
+
+
+def as_one_product(hidden: Tensor, layer: Any, scale: float) -> tuple[Tensor, Tensor]:
+    """Factors whose product is the logits. A bias becomes a further column of the weight."""
+    weight = layer.weight
+    if getattr(layer, "bias", None) is not None:
+        hidden, weight = pad(hidden, (0, 8), value=1.0), torch.cat([weight, pad(layer.bias[:, None], (0, 7))], 1)
+    return hidden if scale == 1 else hidden * scale, weight
 
 
 def language_outputs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, wants: Wants) -> Outputs:

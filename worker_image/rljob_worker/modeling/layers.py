@@ -29,7 +29,7 @@ def _in_turn(block: nn.Module, *names: str) -> Projections:
 
 def fuse_layers(model: Any, join: Callable[..., Projections] = _in_turn) -> None:
     config = model.config
-    if not can_pack(config) or not has_fused_layers(config.to_dict()):
+    if not has_fused_layers(config.to_dict()) or not can_pack(config):
         log.info("This %s model keeps transformers' own layers, which are a little slower.", config.model_type)
         return
     model.base_model.rotary_emb.register_forward_hook(_for_rolled_halves)

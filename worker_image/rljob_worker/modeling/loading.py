@@ -10,11 +10,9 @@ import transformers
 from torch import Tensor
 
 from rljob_api.errors import UserError
-from rljob_worker.modeling.attention import ATTENTION
+from rljob_worker.modeling.adapting import our_attention
+from rljob_worker.modeling.fitness import fitness_of
 from rljob_worker.modeling.outputs import Head
-
-# Tokens meet only in attention, which goes through our function, and the logits are one matrix product.
-PACKABLE = ("gpt2", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3", "smollm3")
 
 transformers.logging.disable_progress_bar()
 
@@ -29,7 +27,9 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def model_class(head: Head) -> Any:
+def model_class(head: Head, sees_images: bool = False) -> Any:
+    if sees_images:
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM if head == "language" else transformers.AutoModelForSequenceClassification
 
 
@@ -45,14 +45,11 @@ def with_head(config: Any, head: Head) -> Any:
 
 
 def can_pack(config: Any) -> bool:
-    rope = getattr(config, "rope_parameters", None) or {}
-    # These scale by the longest sequence in the pass, so a neighbour would change the result.
-    by_length = rope.get("rope_type") in ("dynamic", "longrope")
-    return config.model_type in PACKABLE and not by_length and type(config).__module__.startswith("transformers.")
+    return fitness_of(config).problem is None
 
 
-def attention_argument(config: Any) -> dict[str, str]:
-    return {"attn_implementation": ATTENTION} if can_pack(config) else {}
+def attention_argument(config: Any) -> dict[str, Any]:
+    return our_attention(config) if can_pack(config) else {}
 
 
 def context_length(config: Any) -> int | None:

@@ -72,6 +72,15 @@ def passes_of(runs: tuple[Run, ...], window: int | None, device: torch.device) -
     return [make(own_parts, True), *(make(parts, False) for parts in later)]
 
 
+def passes_ahead(blocks: tuple[range, ...], device: torch.device) -> list[Pass]:
+    """Adds what a token sees of the later ones in its block: read backwards, that is causal too."""
+    if not (blocks := tuple(block for block in blocks if len(block) > 1)):
+        return []
+    backwards = places([block[:-1] for block in blocks]).flip(0)
+    lengths = [len(block) - 1 for block in reversed(blocks)]
+    return [Pass(upload(backwards, device), upload(backwards + 1, device), Parts(lengths, lengths, True, None, device))]
+
+
 def _cut(piece: range, forks: list[int]) -> Iterator[range]:
     inside = forks[bisect_right(forks, piece.start) : bisect_left(forks, piece.stop)]
     return (range(*ends) for ends in pairwise([piece.start, *inside, piece.stop]))

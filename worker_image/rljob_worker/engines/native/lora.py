@@ -10,7 +10,8 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import ManifestError, suggest
 from rljob_api.spec.models import LoraSpec
-from rljob_worker.engines.blueprint import layers_of, seed_of
+from rljob_worker.engines.blueprint import seed_of
+from rljob_worker.modeling.adapting import layers_of
 
 
 class Adapters:

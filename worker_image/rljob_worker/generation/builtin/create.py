@@ -15,12 +15,18 @@ from rljob_worker.runtime.devices import gpu_bytes
 
 
 def create_decoder(
-    spec: RLJobSpec, folder: Path, device: torch.device, tensor_group: dist.ProcessGroup | None = None
+    spec: RLJobSpec,
+    folder: Path,
+    device: torch.device,
+    tensor_group: dist.ProcessGroup | None = None,
+    sees_images: bool = False,
 ) -> Decoder:
     """`folder` has the config and the tokenizer. The decoder needs `load_weights` before its first step."""
     actor = spec.models.actor
     config, dtype = load_config(folder, actor.trust_remote_code), compute_dtype(actor.dtype, device)
-    model = GenerationModel(config, dtype, device, tensor_group, actor.trust_remote_code)
+    model = GenerationModel(
+        config, dtype, device, tensor_group, actor.trust_remote_code, folder if sees_images else None
+    )
     devices = 1 if tensor_group is None else tensor_group.size()
     cached = cache_tokens(spec, Dimensions.read(config.to_dict()), dtype.itemsize, gpu_bytes(device), devices)
     tokenizer = load_tokenizer(folder, actor.trust_remote_code)

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from rljob_worker.generation.base import Completion, Request
+from rljob_worker.generation.builtin.batched_runner import BatchedRunner
 from rljob_worker.generation.builtin.model import GenerationModel
-from rljob_worker.generation.builtin.runners import BatchedRunner, PlainRunner, Runner
+from rljob_worker.generation.builtin.plain_runner import PlainRunner
+from rljob_worker.generation.builtin.runner import Runner
 from rljob_worker.generation.builtin.sampler import draw
 from rljob_worker.generation.builtin.sequence import Sequence
 from rljob_worker.generation.stopping import stops
@@ -27,9 +29,16 @@ _KNOWN_PER_READ = 16  # so many cached tokens take about the memory of one that 
 class Decoder:
     """The ranks of a tensor group make the same calls in the same order. A ticket names one call of `submit`."""
 
-    def __init__(self, model: GenerationModel, tokenizer: Any, cache_tokens: int, prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        model: GenerationModel,
+        tokenizer: Any,
+        cache_tokens: int,
+        prefill_tokens: int,
+        most_states: int | None = None,
+    ) -> None:
         self._model, self._tokenizer = model, tokenizer
-        self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens
+        self._cache_tokens, self._prefill_tokens, self._most_states = cache_tokens, prefill_tokens, most_states
         self.prefilled_tokens = 0  # all that it has read other than by decoding
         self._version = 0
         self._tickets: dict[int, list[Sequence]] = {}
@@ -88,8 +97,19 @@ class Decoder:
             self._extend(self._running, self._runner.decode(self._running))
         ended = [sequence for sequence in self._running if sequence.ended]
         self._remove(ended)
+        self._switch_encodings()
         done = [t for t in dict.fromkeys(s.ticket for s in ended) if all(s.ended for s in self._tickets[t])]
         return {ticket: [sequence.completion for sequence in self._tickets.pop(ticket)] for ticket in done}
+
+    def _is_long(self, tokens: list[int]) -> bool:
+        return len(tokens) > (self._model.switch or len(tokens))
+
+    def _switch_encodings(self) -> None:
+        """A sequence that has grown past the model's switch is read again from its start."""
+        for sequence in [each for each in self._running if each.long != self._is_long(each.tokens)]:
+            self._remove([sequence])
+            sequence.long = True
+            self._waiting.appendleft([sequence])
 
     def _start_over(self) -> None:
         self._waiting = deque(chain.from_iterable(map(_groups, self._tickets.values())))
@@ -97,7 +117,9 @@ class Decoder:
         self._runner.forget()
 
     def _new_runner(self) -> Runner:
-        return (BatchedRunner if self._model.packs else PlainRunner)(self._model, self._cache_tokens)
+        if self._model.packs:
+            return BatchedRunner(self._model, self._cache_tokens, self._most_states)
+        return PlainRunner(self._model, self._cache_tokens)
 
     def _sequence(self, ticket: int, request: Request) -> Sequence:
         tokens, config = [*request.prompt, *request.generated], self._model.config
@@ -107,7 +129,11 @@ class Decoder:
             raise ValueError(f"a request of {len(tokens)} tokens is empty or leaves no room for another one")
         if min(tokens) < 0 or max(tokens) >= config.get_text_config().vocab_size:
             raise ValueError("a request has a token that is not in the model's vocabulary")
-        return Sequence(ticket, request, tokens, limit)
+        if request.images and not (self._model.sight and self._model.sight.placeholder in request.prompt):
+            raise ValueError("a request has images, but the model sees none, or the prompt has no place for them")
+        if request.experts_from is not None and not self._model.routes:
+            raise ValueError(f"the generator cannot tell which experts a {config.model_type} model chooses")
+        return Sequence(ticket, request, tokens, limit, long=self._is_long(tokens))
 
     def _admit(self) -> list[list[Sequence]]:
         """Whole groups, so that a prompt is read once. One that overfills the empty cache goes in parts."""
@@ -149,12 +175,12 @@ class Decoder:
         by_sampling: dict[tuple[float, ...], list[int]] = {}
         for row, sampling in enumerate(sequence.request.sampling for sequence in sequences):
             by_sampling.setdefault((sampling.temperature, sampling.top_p, sampling.top_k), []).append(row)
-        drawn = []
+        drawn, barred = [], self._model.sight.placeholder if self._model.sight else None
         for rows in by_sampling.values():
             sampling = sequences[rows[0]].request.sampling
             keys = [(sequences[row].request.seed, len(sequences[row].tokens)) for row in rows]
             own = logits if len(by_sampling) == 1 else logits[upload(torch.tensor(rows), logits.device)]
-            drawn.append(torch.stack([column.double() for column in draw(own, sampling, keys)], 1))
+            drawn.append(torch.stack([column.double() for column in draw(own, sampling, keys, barred)], 1))
         # The one place where decoding waits for the device.
         for row, (token, logprob) in zip(chain(*by_sampling.values()), torch.cat(drawn).tolist(), strict=True):
             self._append(sequences[row], int(token), logprob)
@@ -179,5 +205,8 @@ class Decoder:
 def _groups(sequences: list[Sequence]) -> list[list[Sequence]]:
     """The unfinished ones. Those to keep go alone, and find what they have in common in the cache."""
     left = [sequence for sequence in sequences if not sequence.ended]
-    groups = [*([s] for s in left if s.request.keep), [s for s in left if not s.request.keep]]
-    return [group for group in groups if group]
+    alike: dict[tuple[Any, ...], list[Sequence]] = {}
+    for sequence in left:
+        if not sequence.request.keep:
+            alike.setdefault((sequence.long, sequence.request.images), []).append(sequence)
+    return [*([sequence] for sequence in left if sequence.request.keep), *alike.values()]

@@ -31,14 +31,20 @@ class Linear(nn.Module):
 
     def unload(self) -> None:
         self.matrix = torch.empty(0)
-        self._offset: Tensor | None = None
+        self.bias: Tensor | None = None
         self._adapters: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def weight(self) -> Tensor:
+        """Some models look at it, for its type or its numbers."""
+        matrix = self.matrix.to_dense()
+        return matrix.T if self._transposed else matrix
 
     def make_room(self, dtype: torch.dtype, device: torch.device) -> None:
         """On a GPU, new weights take the old ones' place, so that graphs which read them stay valid."""
         if not self.matrix.is_cuda:
             self.matrix = torch.empty(sum(self._widths), self._inputs, dtype=dtype, device=device)
-            self._offset = self.matrix.new_zeros(len(self.matrix)) if self._has_bias else None
+            self.bias = self.matrix.new_zeros(len(self.matrix)) if self._has_bias else None
 
     def load(self, index: int, attribute: str, tensor: Tensor) -> None:
         rows = slice(*list(accumulate(self._widths, initial=0))[index : index + 2])
@@ -46,17 +52,17 @@ class Linear(nn.Module):
             self.matrix[rows] = self._slice(tensor.T if self._transposed else tensor)
         elif attribute in ADAPTER_SIDES:
             self._load_adapter(index, rows, attribute, tensor)
-        elif self._offset is not None and self._split != "rows":
-            self._offset[rows] = self._slice(tensor)
-        elif self._offset is not None and dist.get_rank(self._group) == 0:
-            self._offset[rows] = tensor  # partial products are summed over the group, so one rank alone adds it
+        elif self.bias is not None and self._split != "rows":
+            self.bias[rows] = self._slice(tensor)
+        elif self.bias is not None and dist.get_rank(self._group) == 0:
+            self.bias[rows] = tensor  # partial products are summed over the group, so one rank alone adds it
 
     def pack(self) -> None:
         """Call it once, after everything is loaded."""
         self.matrix = packed_for_few_rows(self.matrix)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = product(inputs, self.matrix, self._offset)
+        outputs = product(inputs, self.matrix, self.bias)
         if self._adapters:
             down, up = self._adapters
             outputs.view(-1, len(up)).addmm_(inputs.flatten(0, -2) @ down.T, up.T)

@@ -1,7 +1,8 @@
 """The generator's own copy of the actor, laid out for small batches and filled from a weight stream."""
 
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,9 +13,14 @@ from transformers.pytorch_utils import Conv1D
 from rljob_api.errors import UserError
 from rljob_worker.engines.tensor_plan import Split, tensor_plan
 from rljob_worker.generation.builtin.linear import ADAPTER_SIDES, Linear
+from rljob_worker.modeling.adapting import adapt, language_part, layers_of, mixers_in
+from rljob_worker.modeling.fitness import fitness_of, has_only_vision_class
+from rljob_worker.modeling.head import logit_scale
+from rljob_worker.modeling.image_fitness import sight_of
 from rljob_worker.modeling.layers import Projections, fuse_layers
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import attention_argument, can_pack, model_class, named_weights
+from rljob_worker.modeling.longrope import switch_of
 from rljob_worker.modeling.wide_product import wide_product
 
 
@@ -28,16 +34,25 @@ class GenerationModel:
         device: torch.device,
         tensor_group: dist.ProcessGroup | None = None,
         trust_remote_code: bool = False,
+        processor_in: Path | None = None,
     ) -> None:
+        """With a folder that has its processor, the model sees images."""
         self.config, self.dtype, self.device, self._group = config, dtype, device, tensor_group
         self.packs = can_pack(config)
         check_leaves(device, dtype)
+        attention = attention_argument(config)
         with init_empty_weights(include_buffers=False):
-            self.module = model_class("language").from_config(
-                config, dtype=dtype, trust_remote_code=trust_remote_code, **attention_argument(config)
-            )
+            self.module = model_class(
+                "language", processor_in is not None or has_only_vision_class(config)
+            ).from_config(config, dtype=dtype, trust_remote_code=trust_remote_code, **attention)
         self.module.tie_weights()
         self.module.eval()
+        self.sight = sight_of(self.module, processor_in) if processor_in else None
+        self.switch, self.routes = switch_of(config), fitness_of(config).routes
+        self.recurs = bool(mixers_in(layers_of(self.module)[1]))
+        self._scale = logit_scale(config)
+        if self.packs:
+            adapt(self.module)
         # Every name under which each streamed tensor is used: more than one where weights are tied.
         uses: dict[int, list[str]] = {}
         for name, tensor in self.module.state_dict(keep_vars=True).items():
@@ -45,7 +60,9 @@ class GenerationModel:
         self._uses = {names[0]: names for names in uses.values()}
         self._shapes = {name: tensor.shape for name, tensor in named_weights(self.module)}
         self._splits = self._plan(tensor_group.size()) if tensor_group is not None else {}
-        self._unreplaced = {m: name for name, m in self.module.named_modules() if isinstance(m, nn.Linear | Conv1D)}
+        often_used = {*language_part(self.module).modules(), self.module.get_output_embeddings()}
+        named = self.module.named_modules()
+        self._unreplaced = {m: name for name, m in named if type(m) in (nn.Linear, Conv1D) and m in often_used}
         self._places: dict[str, tuple[Linear, int]] = {}  # by the name of the layer that it stands for
         fuse_layers(self.module, join=self._join)
         for layer in list(self._unreplaced) if self.packs else ():
@@ -62,8 +79,11 @@ class GenerationModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         layer = self.module.get_output_embeddings()
-        logits: Tensor = layer(hidden) if self.dtype == torch.float32 else wide_product(hidden, layer.matrix)
-        return logits
+        hidden = hidden if self._scale == 1 else hidden * self._scale  # rounded as the trainer rounds it
+        if self.dtype == torch.float32:
+            return cast(Tensor, layer(hidden))
+        logits: Tensor = wide_product(hidden, layer.matrix)
+        return logits if layer.bias is None else logits + layer.bias
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -111,7 +131,7 @@ class GenerationModel:
             held = getattr(layer, attribute)
             if own is None:
                 has_room = held.shape == tensor.shape and not held.is_meta
-                dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+                dtype = self.dtype if isinstance(held, nn.Parameter) else held.dtype
                 own = held.copy_(tensor) if has_room else tensor.to(self.device, dtype, copy=True)
                 own = nn.Parameter(own, requires_grad=False) if isinstance(held, nn.Parameter) else own
             setattr(layer, attribute, own)
@@ -119,11 +139,13 @@ class GenerationModel:
     def _plan(self, size: int) -> dict[str, Split]:
         """As the trainer splits it. What every rank holds whole needs nothing done here."""
         plan: dict[str, Split] = {name: split for name, split in tensor_plan(self.module).items() if split != "shared"}
-        if not self.packs or not plan:
+        if not self.packs or not plan or self.sight:
             problem = (
                 f"the built-in generator cannot split a {self.config.model_type} model. Give it m1 and a larger d."
             )
-        elif (heads := _key_heads(self.config)) % size or self.config.intermediate_size % size:
+        elif (
+            heads := _key_heads(self.config.get_text_config())
+        ) % size or self.config.get_text_config().intermediate_size % size:
             problem = (
                 f"generation's m{size} must divide the model's {heads} key-value heads and its feed-forward width."
             )

@@ -1,6 +1,7 @@
 """Which pages of the cache each sequence has. What sequences start with is stored once."""
 
 import heapq
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Seat:
     shared: int
     pages: list[int]
     known: int  # its first tokens that a kept sequence has, or one before it in its group
+    number: int  # the lowest that was free, from 1
 
 
 class _Start(NamedTuple):
@@ -40,7 +42,8 @@ class Pages:
     moment that it is seated: groups must be read in that order, and all of them before any more are seated.
     """
 
-    def __init__(self, tokens: int) -> None:
+    def __init__(self, tokens: int, keeps: bool = True) -> None:
+        self._keeps = keeps
         self.size = min(_LARGEST_PAGE, 1 << max(tokens // _FEWEST_PAGES, 1).bit_length() - 1)
         self.allowed = tokens // self.size
         self.highest = 0
@@ -68,16 +71,18 @@ class Pages:
         if partial:
             self._to_copy[first] = partial
         common = full + self._take(self.needed(shared) - len(full))
+        taken = {seat.number for seat in self.seats.values()}
+        numbers = (number for number in itertools.count(1) if number not in taken)
         for sequence in group:
             pages = common + self._take(self._own(sequence, shared))
-            self.seats[sequence] = Seat(shared, pages, known if sequence is first else shared)
+            self.seats[sequence] = Seat(shared, pages, known if sequence is first else shared, next(numbers))
             self._users.update(pages)
         self._let_go(full, self._users)
-        if first.request.keep:
+        if first.request.keep and self._reuses(first):
             self._keep(first, first.tokens)
 
     def release(self, sequence: Sequence) -> None:
-        if sequence.request.keep and sequence.ended:
+        if sequence.request.keep and sequence.ended and self._reuses(sequence):
             self._keep(sequence, sequence.tokens[:-1])
         self._let_go(self.seats.pop(sequence).pages + self._to_copy.pop(sequence, []), self._users)
 
@@ -98,9 +103,9 @@ class Pages:
         seat = self.seats[sequence]
         return seat.pages[: self.needed(seat.shared) + self.needed(len(sequence.tokens) - seat.shared)]
 
-    def slots(self, sequence: Sequence) -> Tensor:
-        """Where each of its tokens lies in the cache."""
-        seat, positions = self.seats[sequence], torch.arange(len(sequence.tokens))
+    def slots(self, sequence: Sequence, count: int | None = None) -> Tensor:
+        """Where each of its tokens, or of so many first ones, lies in the cache."""
+        seat, positions = self.seats[sequence], torch.arange(count or len(sequence.tokens))
         padded = positions + (positions >= seat.shared) * (-seat.shared % self.size)
         return torch.tensor(seat.pages)[padded // self.size] * self.size + padded % self.size
 
@@ -110,12 +115,17 @@ class Pages:
     def _start(self, group: list[Sequence]) -> _Start:
         first = group[0]
         shared = len(first.tokens) if len(group) == 1 else _shared(group)
-        length, pages = self.kept.closest(first.tokens) or (0, [])
+        closest = self.kept.closest(_named(first, first.tokens)) if self._reuses(first) else None
+        length, pages = closest or (0, [])
         # A last token is read even if it is kept, for its logits.
         known = min(length, shared, *(len(sequence.tokens) - 1 for sequence in group))
         full = known // self.size
         shared = full * self.size if first.request.keep else shared
         return _Start(shared, known, pages[:full], pages[full : self.needed(known)])
+
+    def _reuses(self, sequence: Sequence) -> bool:
+        """Tokens alone do not tell two images apart."""
+        return self._keeps and not sequence.request.images
 
     def _own(self, sequence: Sequence, shared: int) -> int:
         return self.needed(sequence.limit - 1 - shared)  # the last token is never read
@@ -123,7 +133,7 @@ class Pages:
     def _keep(self, sequence: Sequence, tokens: list[int]) -> None:
         pages = self.seats[sequence].pages[: self.needed(len(tokens))]
         self._keepers.update(pages)
-        self.kept.add(tokens, pages)
+        self.kept.add(_named(sequence, tokens), pages)
 
     def _take(self, count: int) -> list[int]:
         while self.kept and self.highest - len(self._free) + count > self.allowed:
@@ -139,6 +149,10 @@ class Pages:
                 del holders[page]
                 if page not in self._users and page not in self._keepers:
                     heapq.heappush(self._free, page)
+
+
+def _named(sequence: Sequence, tokens: list[int]) -> list[int]:
+    return list(map(sequence.encoded, tokens)) if sequence.long else tokens
 
 
 def _shared(group: list[Sequence]) -> int:

@@ -16,13 +16,17 @@ _BLOCK = 128  # tokens whose probabilities are added up before one of them is ch
 _MISSES = 1e-7  # the share of top-p draws that may run out of tries; they take the likeliest token
 
 
-def draw(logits: Tensor, sampling: Sampling, seeds_and_positions: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probabilities.
+def draw(
+    logits: Tensor, sampling: Sampling, seeds_and_positions: list[tuple[int, int]], barred: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probabilities, which barring a token changes no more than top-k does.
 
     A token takes a few uniform numbers that depend only on its seed and position. So it costs less than noise for the
     whole vocabulary, and a sample comes out the same in any batch and across an interruption.
     """
     distribution = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).log_softmax(-1)
+    if barred is not None:
+        distribution[:, barred].fill_(-torch.inf)
     if sampling.temperature == 0:
         tokens = distribution.argmax(-1, keepdim=True)
     else:

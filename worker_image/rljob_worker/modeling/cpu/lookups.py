@@ -18,7 +18,9 @@ class _Pattern(NamedTuple):
     padded: Tensor  # [rows, the most keys of any], -inf where there is no entry
 
 
-def over_extents(query: Tensor, keys: Tensor, values: Tensor, extents: Extents, scale: float) -> Tensor:
+def over_extents(
+    query: Tensor, keys: Tensor, values: Tensor, extents: Extents, scale: float, sinks: Tensor | None
+) -> Tensor:
     if over_extents not in extents.prepared:
         extents.prepared[over_extents] = _pattern(extents, query.shape[1], *keys.shape[:2])
     sparse, places, padded = extents.prepared[over_extents]
@@ -28,6 +30,8 @@ def over_extents(query: Tensor, keys: Tensor, values: Tensor, extents: Extents, 
     mixed = embedding_bag(
         columns, values.flatten(0, 1), bounds, mode="sum", per_sample_weights=weights, include_last_offset=True
     )
+    if sinks is not None:
+        mixed *= (padded.logsumexp(-1) - sinks.repeat(len(query))).sigmoid()[:, None]
     return mixed.view(query.shape)
 
 

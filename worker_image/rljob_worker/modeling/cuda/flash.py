@@ -47,7 +47,9 @@ def _window(parts: Parts) -> dict[str, int]:
     return {"window_size_left": parts.window - 1, "window_size_right": 0} if parts.window else {}
 
 
-def over_extents(query: Tensor, keys: Tensor, values: Tensor, extents: Extents, scale: float) -> Tensor:
+def over_extents(
+    query: Tensor, keys: Tensor, values: Tensor, extents: Extents, scale: float, sinks: Tensor | None
+) -> Tensor:
     """Each extent is a run of its own, so a long sequence is read by many of the GPU's cores at once.
 
     The query heads that share a key head pose as several queries of it, so that its keys are read once.
@@ -66,7 +68,11 @@ def over_extents(query: Tensor, keys: Tensor, values: Tensor, extents: Extents, 
         *tensors, query_bounds, starts, group, extents.longest, 0.0, False, False, scale=scale, seqused_k=counts
     )
     by_page = rows, pages, group, key_heads
-    mixed: Tensor = _mix(outputs.view(*by_page, width), log_totals.T.contiguous().view(by_page), extents.counts)
+    log_totals = log_totals.T.contiguous().view(by_page)
+    mixed: Tensor = _mix(outputs.view(*by_page, width), log_totals, extents.counts)
+    if sinks is not None:
+        log_total = log_totals.masked_fill(extents.counts[:, :, None, None] == 0, -torch.inf).logsumexp(1)
+        mixed *= (log_total.mT.flatten(1) - sinks).sigmoid()[..., None]
     return mixed
 
 

@@ -1,6 +1,7 @@
 """Replays a function's kernels as one CUDA graph. Launched one by one, a decoding step's take longer than they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -18,8 +19,20 @@ class _Recording(NamedTuple):
     result: Tensor
 
 
+@contextmanager
+def _set_back(tensors: Sequence[Tensor], earlier: list[Tensor]) -> Iterator[None]:
+    """Inside it, the tensors have their earlier values. It uses those up."""
+    for tensor, other in zip(tensors, earlier, strict=True):
+        now = tensor.clone()
+        tensor.copy_(other)
+        other.copy_(now)
+    yield
+    for tensor, now in zip(tensors, earlier, strict=True):
+        tensor.copy_(now)
+
+
 class Replayed:
-    """For a function that may run twice on one input, and never waits for the device. Elsewhere it just calls it.
+    """For a function that never waits for the device. Elsewhere it just calls it.
 
     A graph holds the addresses of all the tensors that the function touches: call `forget` when any of them moves.
     """
@@ -38,15 +51,18 @@ class Replayed:
     def forget(self) -> None:
         self._recordings.clear()
 
-    def __call__(self, function: Callable[[Tensor], Tensor], given: Tensor) -> Tensor:
-        """The result holds until the next call."""
+    def __call__(self, function: Callable[[Tensor], Tensor], given: Tensor, advanced: Sequence[Tensor] = ()) -> Tensor:
+        """The result holds until the next call. Run again, the function may change only what is `advanced`."""
         given = upload(given, self._device)
         if recording := self._recordings.get(given.shape):
             recording.given.copy_(given)
             recording.graph.replay()
             return recording.result
+        if self._stream is None:
+            return function(given)
+        before = [tensor.clone() for tensor in advanced]
         result = function(given)  # which also compiles and allocates what cannot be recorded
-        if self._stream is not None:
+        with _set_back(advanced, before):
             try:
                 self._recordings[given.shape] = self._record(function, given, result)
             except Exception as error:

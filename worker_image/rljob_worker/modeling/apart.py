@@ -14,7 +14,7 @@ from rljob_worker.runtime.devices import upload
 
 
 @dataclass(frozen=True)
-class Rows:
+class Apart:
     """Sequences of like length form a block. It is padded on the right, which no earlier token can see."""
 
     blocks: list[Tensor]  # [rows, longest] places in the pack
