@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from rljob_worker.algorithms import Batch, Outputs
 from rljob_worker.algorithms.create import create_algorithm
-from rljob_worker.core.records import Group, Sample, Tokens, Trace
+from rljob_worker.core.records import Example, Group, Row, Sample, Tokens, Trace
 from rljob_worker.core.stats import Stats
 from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.steps import Plain, step_spec, train_step
@@ -40,7 +40,8 @@ def dealt(actor, dealer):
         return Trace(np.int32(tokens.ids), np.array(tokens.loss_mask), logprobs, np.zeros(len(logprobs), np.int32))
 
     model = plain_model(actor)
-    groups = [Group(None, [Sample(tuple(map(trace, each)), False, "") for each in g]) for g in episodes_by_group()]
+    row = Example(Row(0, "", ""), ())
+    groups = [Group(row, [Sample(tuple(map(trace, each)), False, "") for each in g]) for g in episodes_by_group()]
     return dealer.samples(groups, [reward for rewards in REWARDS for reward in rewards], step=1)
 
 

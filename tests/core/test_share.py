@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rljob_worker.core.batch import Batch
-from rljob_worker.core.records import Group, Sample, Tokens, Trace
+from rljob_worker.core.records import Example, Group, Image, Row, Sample, Tokens, Trace
 from rljob_worker.core.share import borrow, outline_of, part_of
 from rljob_worker.core.stats import Stats
 from rljob_worker.runtime.ranks import Ranks
@@ -24,12 +24,17 @@ def random_batch(chance):
 
     prompts = [[chance.randrange(2) for _ in range(chance.randint(1, 4))] for _ in range(chance.randint(1, 4))]
     batch = Batch.of([[sequence(prompt) for _ in range(chance.randint(1, 3))] for prompt in prompts])
+    if chance.random() < 0.5:
+        images = [tuple(Image(chance.randbytes(9)) for _ in range(chance.randrange(3))) for _ in prompts]
+        experts = torch.arange(3 * len(batch.tokens), dtype=torch.int16).view(-1, 3)
+        batch = replace(batch, experts=experts, images=tuple(images[group] for group in batch.groups.tolist()))
     count = len(batch.sequence_of_token)
     return batch.with_per_token(place=torch.arange(count), pair=torch.arange(2.0 * count).view(count, 2))
 
 
 def assert_same(one, other):
-    names = ("tokens", "loss_mask", "lengths", "groups", "loss_lengths", "sequence_of_token", "per_token")
+    names = ("tokens", "loss_mask", "lengths", "groups", "loss_lengths", "sequence_of_token", "per_token", "experts")
+    assert one.images == other.images or not any(one.images + other.images)
     torch.testing.assert_close(*([getattr(batch, name) for name in names] for batch in (one, other)), rtol=0, atol=0)
 
 
@@ -41,6 +46,7 @@ def compare_with_whole_batches(ranks):
         assert_same(divided(batch, None, ranks), batch)
         torch.testing.assert_close(vars(outline_of(share)), vars(outline_of(batch)))
         assert len(share.tokens) == batch.lengths[holders == ranks.rank].sum()
+        assert not any(images for images, holder in zip(share.images, holders, strict=False) if holder != ranks.rank)
 
         chosen = chance.choices(range(len(batch)), k=chance.randint(1, 8))
         batch, share = batch.select(chosen), share.select(chosen)
@@ -57,6 +63,16 @@ def compare_with_whole_batches(ranks):
 
 def test_a_share_agrees_with_the_whole_batch_however_it_is_divided():
     assert run_ranks(3, compare_with_whole_batches) == [True] * 3
+
+
+def test_equal_placeholders_for_different_images_are_no_prefix():
+    def outline(*groups):
+        found = outline_of(Batch.of([[Tokens([1, 3, 3], [False] * 3, (Image(i),)) for i in each] for each in groups]))
+        return found.group_prefix.tolist(), found.batch_prefix
+
+    assert outline([b"a", b"a"], [b"a"]) == ([3, 3, 3], 3)
+    assert outline([b"a", b"a"], [b"b"]) == ([3, 3, 3], 0)
+    assert outline([b"a", b"b"], [b"a"]) == ([0, 0, 3], 0)
 
 
 def borrow_what_is_held(ranks):
@@ -92,5 +108,5 @@ def test_statistics_span_the_ranks_and_a_total_that_cannot_is_warned_of():
 def test_versions_on_both_sides_of_16_bits_give_their_staleness():
     versions = [[32_766, 32_767], [32_767, 32_768]]
     samples = tuple(Sample((Trace.completing([1], [2, 3], [0, 0], each),), False, "") for each in versions)
-    batch, _ = Dealer(Ranks(), in_turns(Ranks())).tokens([Group(None, samples)], step=70_001)
+    batch, _ = Dealer(Ranks(), in_turns(Ranks())).tokens([Group(Example(Row(0, "", ""), ()), samples)], step=70_001)
     assert batch.per_token["staleness"].tolist() == [70_000 - version for each in versions for version in each]

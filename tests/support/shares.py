@@ -9,10 +9,11 @@ def divided(batch, place, ranks):
     def arrays(index):
         one = batch.select([index])
         tensors = {"tokens": one.tokens.int(), "loss_mask": one.loss_mask, **one.per_token}
+        tensors |= {} if one.experts is None else {"experts": one.experts}
         return {name: values.numpy() for name, values in tensors.items()}
 
     groups = [list(map(arrays, members)) for members in batch.group_members()] if ranks.is_first else []
-    return deal(groups, place, ranks, batch.whole_groups).with_per_sequence(**batch.per_sequence)
+    return deal(groups, place, ranks, batch.whole_groups, batch.images).with_per_sequence(**batch.per_sequence)
 
 
 def in_turns(ranks):

@@ -13,7 +13,7 @@ from rljob_api.spec.base import FieldError, Section
 METRIC_NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]*$"
 MAX_NAME_LENGTH = 63
 TEXT_COLUMNS = ("prompt", "completion", "chosen", "rejected", "answer", "messages", "system", "text")
-COLUMNS = (*TEXT_COLUMNS, "tools", "label", "tests", "inputs", "outputs")
+COLUMNS = (*TEXT_COLUMNS, "tools", "label", "tests", "inputs", "outputs", "images")
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".txt")
 
 # {column} is filled in and {{text}} gives {text}. \boxed{...} shows the model a format, so it must not leak the answer.
@@ -99,6 +99,7 @@ class DataSpec(Section):
     bad_rows: Literal["fail", "drop"] = Field(
         "fail", description="What happens to a row that lacks what the algorithm needs."
     )
+    ignore_images: bool = Field(False, description="Take `image` and `images` for ordinary columns, and show no image.")
     last_batch: Literal["keep", "drop"] = Field("keep", description="What happens to an epoch's last, short batch.")
 
     @property

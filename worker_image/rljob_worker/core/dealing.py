@@ -11,27 +11,33 @@ from torch import Tensor
 
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.outline import Outline
-from rljob_worker.core.share import Share
+from rljob_worker.core.share import Images, Share, carry_images
 from rljob_worker.runtime.ranks import Ranks
 
-# One sequence: `tokens`, `loss_mask`, and per-token values under further names.
+# One sequence: `tokens`, `loss_mask`, perhaps `experts` with a row for each token, and per-token values under further names.
 Arrays = Mapping[str, NDArray]
 # Per sequence: the rank that will compute on it. It reads no tokens.
 Placement = Callable[[Batch], Tensor]
 
 _NO_SEQUENCE: Arrays = {"tokens": np.empty(0, np.int32), "loss_mask": np.empty(0, np.bool_)}
+_FOR_EVERY_TOKEN = (*_NO_SEQUENCE, "experts")
 
 
 def deal(
-    groups: Sequence[Sequence[Arrays]], place: Placement | None, ranks: Ranks, whole_groups: bool = False
+    groups: Sequence[Sequence[Arrays]],
+    place: Placement | None,
+    ranks: Ranks,
+    whole_groups: bool = False,
+    images: Images = (),
 ) -> Batch:
     """A collective, in which only the first rank's arguments count. With no `place`, every rank gets all of it."""
     sequences = list(chain.from_iterable(groups))
-    nothing = {name: _none_of(values) for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
-    share = _without_tokens(groups, whole_groups) if ranks.is_first else None
+    images = images if ranks.is_first and any(images) else ()
+    nothing = {name: _none_of(name, values) for name, values in (sequences or [_NO_SEQUENCE])[0].items()}
+    share = _without_tokens(groups, whole_groups, images) if ranks.is_first else None
     if share is not None and place:
         share = replace(share, holders=place(share))
-    share, nothing, divided = ranks.broadcast((share, nothing, place is not None))
+    share, nothing, divided, has_images = ranks.broadcast((share, nothing, place is not None, bool(images)))
     assert share is not None
 
     def joined(rank: int) -> Iterator[NDArray]:
@@ -48,25 +54,33 @@ def deal(
         arrays = list(joined(0))
     else:
         own = share.holders == ranks.rank
-        sizes = [int((share.lengths if name in _NO_SEQUENCE else share.loss_lengths)[own].sum()) for name in nothing]
+        sizes = [int((share.lengths if n in _FOR_EVERY_TOKEN else share.loss_lengths)[own].sum()) for n in nothing]
         arrays = [np.empty((n, *like.shape[1:]), like.dtype) for n, like in zip(sizes, nothing.values(), strict=True)]
         ranks.swap({}, {0: list(map(torch.from_numpy, arrays))})
     named = dict(zip(nothing, arrays, strict=True))
+    experts = torch.from_numpy(named.pop("experts")) if "experts" in named else None
+    if has_images and divided:
+        wanted = [share.holders == rank for rank in range(ranks.size)]
+        images = carry_images(images or ((),) * len(share), torch.zeros_like(share.holders), wanted, ranks)
+    elif has_images:
+        images = ranks.broadcast(images)
     if not divided:  # as a released algorithm knows them
         named = {name: each.astype(np.int64) if each.dtype.kind == "i" else each for name, each in named.items()}
     per_token = {name: torch.from_numpy(each) for name, each in named.items()}
     tokens, loss_mask = per_token.pop("tokens"), per_token.pop("loss_mask")
     if divided:
-        return replace(share, tokens=tokens, loss_mask=loss_mask, per_token=per_token, ranks=ranks)
-    return Batch(tokens, loss_mask, share.lengths, share.groups, share.whole_groups, per_token)
+        share = replace(share, tokens=tokens, loss_mask=loss_mask, per_token=per_token, ranks=ranks)
+        return replace(share, experts=experts, images=images)
+    return Batch(tokens, loss_mask, share.lengths, share.groups, share.whole_groups, per_token, {}, experts, images)
 
 
-def _none_of(values: NDArray) -> NDArray:
-    """Integers are dealt in at least 32 bits, however narrow a sequence's own are."""
-    return values[:0].astype(np.promote_types(values.dtype, np.int32) if values.dtype.kind == "i" else values.dtype)
+def _none_of(name: str, values: NDArray) -> NDArray:
+    """Integers but the experts are dealt in at least 32 bits, however narrow a sequence's own are."""
+    widened = values.dtype.kind == "i" and name != "experts"
+    return values[:0].astype(np.promote_types(values.dtype, np.int32) if widened else values.dtype)
 
 
-def _without_tokens(groups: Sequence[Sequence[Arrays]], whole_groups: bool) -> Share:
+def _without_tokens(groups: Sequence[Sequence[Arrays]], whole_groups: bool, images: Images) -> Share:
     sequences = list(chain.from_iterable(groups))
     tokens, masks = ([each[name] for each in sequences] for name in _NO_SEQUENCE)
     if any(not len(mask) or mask[0] for mask in masks):
@@ -78,5 +92,5 @@ def _without_tokens(groups: Sequence[Sequence[Arrays]], whole_groups: bool) -> S
         groups=torch.tensor([number for number, group in enumerate(groups) for _ in group], dtype=torch.long),
         whole_groups=whole_groups,
     )
-    outline = Outline.of(tokens, masks, facts.group_members())
+    outline = Outline.of(tokens, masks, facts.group_members(), images)
     return Share(**vars(facts), outline=outline, holders=torch.zeros_like(facts.lengths), ranks=Ranks())

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rljob_worker.core.records import Image
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -20,14 +22,22 @@ class Outline:
     batch_prefix: int  # the same for the whole batch, such as a system prompt
 
     @classmethod
-    def of(cls, tokens: Sequence[NDArray], loss_masks: Sequence[NDArray], groups: list[list[int]]) -> Self:
-        """`groups` has each group's sequence indices."""
+    def of(
+        cls,
+        tokens: Sequence[NDArray],
+        loss_masks: Sequence[NDArray],
+        groups: list[list[int]],
+        images: Sequence[tuple[Image, ...]] = (),
+    ) -> Self:
+        """`groups` has each group's sequence indices. Equal placeholders for different images are no prefix."""
         counts = [np.count_nonzero(mask) for mask in loss_masks]
         last = [len(mask) - 1 - mask[::-1].argmax() if n else 0 for mask, n in zip(loss_masks, counts, strict=True)]
         prefixes = np.zeros(len(tokens), np.int64)
         for members in groups:
-            prefixes[members] = common_prefix([tokens[member] for member in members])
-        common = common_prefix([tokens[members[0]][: prefixes[members[0]]] for members in groups]) if groups else 0
+            if not images or all(images[member] == images[members[0]] for member in members):
+                prefixes[members] = common_prefix([tokens[member] for member in members])
+        starts = [tokens[members[0]][: prefixes[members[0]]] for members in groups]
+        common = common_prefix(starts) if groups and all(each == images[0] for each in images) else 0
         return cls(
             torch.tensor(counts, dtype=torch.long),
             torch.tensor(last, dtype=torch.long),

@@ -38,6 +38,9 @@ class Row:
     verbatim: bool = False  # text to continue as it is, never wrapped in a chat template
     where: str = ""  # its file and line, for messages
     padded: bool = False  # from Arrow, where a null in an object stands for a key that it lacks
+    images: tuple[Image, ...] = ()  # in the order in which the model sees them
+    # For each: "prompt" or "completion", the turn in that, and how many of the turn's characters come before it.
+    image_places: tuple[tuple[str, int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,7 @@ class Tokens:
 
     ids: list[int]
     loss_mask: list[bool]
-    images: tuple[
-        Image, ...
-    ] = ()  # in order. `ids` has their placeholders, as the processor lays them out
+    images: tuple[Image, ...] = ()  # in order. `ids` has their placeholders, as the processor lays them out
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,16 @@ class Trace:
     loss_mask: NDArray[np.bool_]
     logprobs: NDArray[np.float32]  # this and the next are the sampling policy's, one for each token with a loss
     versions: NDArray[np.signedinteger]  # the number of steps that the weights had been trained for
+    experts: NDArray[np.int16] | None = None  # those that the generator chose, in a row for each id but the last
 
     @classmethod
-    def completing(cls, prompt: ArrayLike, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike) -> Self:
+    def completing(
+        cls, prompt: ArrayLike, token_ids: ArrayLike, logprobs: ArrayLike, versions: ArrayLike, experts: ArrayLike = ()
+    ) -> Self:
         given, sampled = np.asarray(prompt, np.int32), np.asarray(token_ids, np.int32)
         loss_mask = np.repeat([False, True], [len(given), len(sampled)])
         ids = np.concatenate([given, sampled])
-        return cls(ids, loss_mask, np.asarray(logprobs, np.float32), narrowed(versions))
+        return cls(ids, loss_mask, np.asarray(logprobs, np.float32), narrowed(versions), in_rows(experts, len(ids)))
 
 
 @dataclass(frozen=True)
@@ -158,6 +162,12 @@ def narrowed(versions: ArrayLike) -> NDArray[np.signedinteger]:
     """In 16 bits if they fit: the first rank holds every batch that is sampled ahead."""
     wide = np.asarray(versions, np.int32)
     return wide.astype(np.int16) if wide.max(initial=0) < 1 << 15 else wide
+
+
+def in_rows(experts: ArrayLike, tokens: int) -> NDArray[np.int16] | None:
+    """A sequence's flat record of experts as `Trace.experts`."""
+    flat = np.asarray(experts, np.int16)
+    return flat.reshape(tokens - 1, -1) if flat.size else None
 
 
 def derive_seed(*parts: int | str) -> int:

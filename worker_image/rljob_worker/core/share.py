@@ -1,6 +1,7 @@
 """A batch whose tokens are divided among the ranks, and how they get to the ranks that need them."""
 
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +11,18 @@ from torch import Tensor
 
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.outline import Outline
+from rljob_worker.core.records import Image
 from rljob_worker.core.runs import take_runs
 from rljob_worker.runtime.ranks import Ranks
+
+Images = tuple[tuple[Image, ...], ...]  # per sequence
 
 
 @dataclass(frozen=True, kw_only=True)
 class Share(Batch):
     """What is per sequence is whole on every rank. Tokens and per-token tensors are those of this rank's sequences.
 
-    `sum_per_sequence` leads from the one to the other, and is a collective.
+    `sum_per_sequence` leads from the one to the other, and is a collective. Another rank's sequence has no `images`.
     """
 
     outline: Outline
@@ -52,7 +56,7 @@ def outline_of(batch: Batch) -> Outline:
         return batch.outline
     lengths = batch.lengths.tolist()
     tokens, masks = ([part.numpy() for part in whole.split(lengths)] for whole in (batch.tokens, batch.loss_mask))
-    return Outline.of(tokens, masks, batch.group_members())
+    return Outline.of(tokens, masks, batch.group_members(), batch.images)
 
 
 def held_by_each(batch: Batch, ranks: Ranks) -> list[Tensor]:
@@ -69,13 +73,16 @@ def borrow(batch: Batch, wanted: Sequence[Tensor]) -> Batch:
     ranks, held = batch.ranks, batch.holders == batch.ranks.rank
     if int(torch.count_nonzero(batch.loss_mask)) != int(batch.loss_lengths[held].sum()):
         raise ValueError("the loss mask of a batch that is divided among ranks cannot be replaced: use weights of 0")
-    tokens, loss_mask = carry([batch.tokens, batch.loss_mask], batch.lengths, batch.holders, wanted, ranks)
+    along = [batch.tokens, batch.loss_mask, *([] if batch.experts is None else [batch.experts])]
+    tokens, loss_mask, *experts = carry(along, batch.lengths, batch.holders, wanted, ranks)
     per_token = carry(list(batch.per_token.values()), batch.loss_lengths, batch.holders, wanted, ranks)
     return replace(
         batch,
         tokens=tokens,
         loss_mask=loss_mask,
         per_token=dict(zip(batch.per_token, per_token, strict=True)),
+        experts=experts[0] if experts else None,
+        images=carry_images(batch.images, batch.holders, wanted, ranks),
         holders=torch.where(wanted[ranks.rank], ranks.rank, -1),
     )
 
@@ -85,7 +92,7 @@ def part_of(batch: Batch, sequences: list[int]) -> Batch:
     part = batch.select(sequences)
     whole = Batch(
         part.tokens.long(), part.loss_mask, part.lengths, part.groups, part.whole_groups, part.per_token,
-        part.per_sequence,
+        part.per_sequence, part.experts, part.images if any(part.images) else (),
     )  # fmt: skip
     vars(whole)["loss_lengths"] = part.loss_lengths
     return whole
@@ -119,3 +126,27 @@ def carry(
         take_runs([torch.cat(pieces)], sizes[order], places[mine])[0]
         for pieces in zip(tensors, *incoming.values(), strict=True)
     ]
+
+
+def carry_images(images: Images, holders: Tensor, wanted: Sequence[Tensor], ranks: Ranks) -> Images:
+    """A collective, like `carry`. An image that several sequences have is sent once."""
+    if not images:
+        return ()
+    held, mine = holders == ranks.rank, wanted[ranks.rank]
+    found = {index: images[index] for index in (held & mine).nonzero()[:, 0].tolist()}
+    for rank, mask in enumerate(wanted):  # one receiver at a time, so that the first rank holds one copy more at most
+        if rank == ranks.rank:
+            for received in _swap_values({}, holders[mine & ~held].unique().tolist(), ranks):
+                found |= received
+        elif chosen := (held & mask).nonzero()[:, 0].tolist():
+            _swap_values({rank: {index: images[index] for index in chosen}}, (), ranks)
+    return tuple(found.get(index, ()) for index in range(len(images)))
+
+
+def _swap_values(outgoing: Mapping[int, Any], senders: Iterable[int], ranks: Ranks) -> list[Any]:
+    sent = {r: torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8) for r, value in outgoing.items()}
+    sizes = {rank: [torch.tensor([0])] for rank in senders}
+    ranks.swap({rank: [torch.tensor([len(content)])] for rank, content in sent.items()}, sizes)
+    received = {rank: [torch.empty(int(size), dtype=torch.uint8)] for rank, (size,) in sizes.items()}
+    ranks.swap({rank: [content] for rank, content in sent.items()}, received)
+    return [pickle.loads(content.numpy().data) for (content,) in received.values()]

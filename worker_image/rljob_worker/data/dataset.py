@@ -50,6 +50,10 @@ class Dataset:
             self.counts = json.loads((folder / "counts").read_text())
             self.warnings = json.loads((folder / "warnings").read_text())
 
+    @property
+    def has_images(self) -> bool:
+        return bool(self.counts.get("images"))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self.folder, self.fingerprint)
 
@@ -64,7 +68,7 @@ class Dataset:
 
     def row(self, index: int) -> Row:
         (start, _, _), (end, _, _) = self._bounds(index)
-        return Row(**json.loads(os.pread(self._examples, end - start, start)) | {"id": index})
+        return Row(**json.loads(os.pread(self._examples, end - start, start)) | {"id": index, "images": ()})
 
     def arrays(self, index: int) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """The ids and the loss mask of each of the row's sequences."""

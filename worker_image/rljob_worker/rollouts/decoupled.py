@@ -93,14 +93,15 @@ class _FirstRank:
         inner = getattr(config.rules.tokenizer, "backend_tokenizer", config.rules.tokenizer)
         self.crew = Crew(config, config.rules if spec.agent else replace(config.rules, tokenizer=inner))
         self.publisher = Publisher(config, self.crew.publish)
+        algorithm = spec.algorithm
         self.admission = Admission(
             config.schedule,
-            spec.algorithm.max_staleness,
-            lambda example: self.start(example, spec.algorithm.samples_per_prompt, config.sampling),
+            algorithm.max_staleness,
+            lambda row: self.start(row, algorithm.samples_per_prompt, config.sampling, algorithm.routing_replay),
         )
 
-    def start(self, example: Example, samples_per_prompt: int, sampling: Sampling) -> Future[Group]:
-        return self.crew.start(example, samples_per_prompt, sampling, self.publisher.newest)
+    def start(self, example: Example, samples: int, sampling: Sampling, wants_experts: bool = False) -> Future[Group]:
+        return self.crew.start(example, samples, sampling, self.publisher.newest, wants_experts)
 
     def publish(self, step: int) -> None:
         self.publisher.writing.result()

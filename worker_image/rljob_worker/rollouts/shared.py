@@ -45,7 +45,8 @@ class SharedRollouts:
         epoch, rows = config.schedule.rows(self._batches_taken)
         self._batches_taken += 1
         example = partial(config.schedule.example, epoch)
-        return self._sample(rows, example, config.spec.algorithm.samples_per_prompt, config.sampling)
+        algorithm = config.spec.algorithm
+        return self._sample(rows, example, algorithm.samples_per_prompt, config.sampling, algorithm.routing_replay)
 
     def upcoming(self) -> list[Future[Group]]:
         return []
@@ -78,13 +79,18 @@ class SharedRollouts:
         self._events.close()
 
     def _sample(
-        self, rows: Sequence[int], example: Callable[[int], Example], samples_per_prompt: int, sampling: Sampling
+        self,
+        rows: Sequence[int],
+        example: Callable[[int], Example],
+        samples: int,
+        sampling: Sampling,
+        wants_experts: bool = False,
     ) -> list[Group]:
         if self._unloaded_step is not None:
             self._local.take_weights(self._unloaded_step)
             self._unloaded_step = None
         generators = self._config.generation.layout.data
-        tasks = [Task.of(example(row), samples_per_prompt, sampling) for row in rows[self._share :: generators]]
+        tasks = [Task.of(example(row), samples, sampling, wants_experts) for row in rows[self._share :: generators]]
         own = self._events.get_loop().run_until_complete(self._play(tasks))
         if self._config.spec.agent and self._config.ranks.any(own is None):
             raise Preempted

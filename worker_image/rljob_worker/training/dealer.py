@@ -10,11 +10,12 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.dealing import Arrays, Placement, deal
 from rljob_worker.core.records import Group, Trace
-from rljob_worker.core.share import Share
+from rljob_worker.core.share import Images, Share
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.runtime.ranks import Ranks
 
@@ -51,12 +52,19 @@ class Dealer:
         groups: list[list[Arrays]] = [
             [{"tokens": ids, "loss_mask": mask} for ids, mask in sequences] for sequences in read
         ]
-        return self._deal(groups, whole_groups=any(len(group) > 1 for group in groups))
+        images: Images = ()
+        if dataset.has_images and self._ranks.is_first:
+            shown = zip((dataset.row(row_id).images for row_id in row_ids), groups, strict=True)
+            images = tuple(own for own, group in shown for _ in group)
+        return self._deal(groups, images, whole_groups=any(len(group) > 1 for group in groups))
 
     def tokens(self, groups: Sequence[Group], step: int) -> Dealt:
         """The bulk of a batch of samples, which is known before their rewards and the choice among them are."""
         traces = [[trace for sample in group.samples for trace in sample.traces] for group in groups]
-        batch = self._deal([list(map(_arrays, each)) for each in traces])
+        width = max((t.experts.shape[1] for each in traces for t in each if t.experts is not None), default=0)
+        shown = zip(groups, traces, strict=True)
+        images = tuple(group.example.row.images for group, each in shown for _ in each)
+        batch = self._deal([[_arrays(trace, width) for trace in each] for each in traces], images)
         if len(batch):
             versions = batch.per_token["staleness"].numpy()
             np.subtract(step - 1, versions, out=versions)
@@ -82,12 +90,16 @@ class Dealer:
             episode=episodes,
         )
 
-    def _deal(self, groups: list[list[Arrays]], whole_groups: bool = False) -> Batch:
-        batch = deal(groups, self._place, self._sending, whole_groups)
+    def _deal(self, groups: list[list[Arrays]], images: Images, whole_groups: bool = False) -> Batch:
+        batch = deal(groups, self._place, self._sending, whole_groups, images)
         return replace(batch, ranks=self._ranks) if isinstance(batch, Share) else batch
 
 
-def _arrays(trace: Trace) -> Arrays:
+def _arrays(trace: Trace, experts_each: int) -> Arrays:
     """Its versions become its staleness once they are dealt."""
-    names = {"tokens": trace.ids, "loss_mask": trace.loss_mask}
+    names: dict[str, NDArray] = {"tokens": trace.ids, "loss_mask": trace.loss_mask}
+    if experts_each:
+        names["experts"] = np.full((len(trace.ids), experts_each), -1, np.int16)
+        if trace.experts is not None:  # a replay selector may have written the tokens
+            names["experts"][:-1] = trace.experts
     return names | {"sampled_logprobs": trace.logprobs, "staleness": trace.versions}

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 
 from rljob_api.spec.monitoring import ReplaySpec
@@ -28,6 +29,7 @@ class ListedSample:
     # Unless it is just the prompt and these tokens.
     traces: tuple[Trace, ...] = field(default=(), repr=False, compare=False)
     episode: Episode | None = None
+    routed: Trace | None = field(default=None, repr=False, compare=False)  # else, its trace if that has experts
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class Replay:
             lists: list[Any] = [listed.token_ids, listed.logprobs, listed.versions]
             sample = Sample(listed.traces, listed.truncated, listed.text, listed.rewards, listed.episode)
             if not listed.traces and not listed.episode:
-                sample = replace(sample, traces=(Trace.completing(group.prompt_ids, *lists),))
+                trace = Trace.completing(group.prompt_ids, *lists)
+                if listed.routed and np.array_equal(listed.routed.ids, trace.ids):
+                    trace = replace(trace, experts=listed.routed.experts)
+                sample = replace(sample, traces=(trace,))
             elif lists != _lists_of(sample):
                 raise self._select.error(
                     "changed the tokens of an episode with several turns. Keep it, or leave it out"
@@ -101,15 +106,17 @@ def _listed(group: Group) -> ListedGroup:
         token_ids, logprobs, versions = _lists_of(sample)
         plain = [trace.ids.tolist() for trace in sample.traces] == [group.prompt_ids + token_ids]
         traces = () if plain and not sample.episode else sample.traces
-        rest = sample.truncated, sample.text, sample.rewards, traces, sample.episode
+        routed = next((trace for trace in sample.traces if trace.experts is not None and not traces), None)
+        rest = sample.truncated, sample.text, sample.rewards, traces, sample.episode, routed
         return ListedSample(token_ids, logprobs, versions, *rest)
 
     return ListedGroup(group.example, tuple(map(listed, group.samples)))
 
 
 def _saved(sample: Sample) -> dict[str, Any]:
+    traces = ({name: values for name, values in vars(t).items() if values is not None} for t in sample.traces)
     return vars(sample) | {
-        "traces": [base64.b64encode(safetensors.numpy.save(vars(t))).decode() for t in sample.traces],
+        "traces": [base64.b64encode(safetensors.numpy.save(arrays)).decode() for arrays in traces],
         "episode": asdict(sample.episode) if sample.episode else None,
     }
 

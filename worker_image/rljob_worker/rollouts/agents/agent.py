@@ -103,6 +103,7 @@ class Agent:
         most = min(filter(None, (spec.max_tokens, rules.context_tokens, 1 << 31)))
         writer = self._writer.for_row(row)
         dialogue = Dialogue(writer, self._reader, generate_one, task.sampling, seed, spec.max_turns, most)
+        dialogue.wants_experts = task.wants_experts
         facts = EpisodeFacts(uuid.uuid4().hex, self._as_given(row), index, seed)
         return Play(facts, environment_of(row, spec), dialogue, clock, self._hosts)
 

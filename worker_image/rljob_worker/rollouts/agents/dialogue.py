@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rljob_worker.core.records import Conversation, Trace, derive_seed, narrowed
+from rljob_worker.core.records import Conversation, Trace, derive_seed, in_rows, narrowed
 from rljob_worker.generation.base import Completion, Request, Sampling
 from rljob_worker.rollouts.agents.call_formats import Tools
 from rljob_worker.rollouts.agents.reader import Message, Reader
 from rljob_worker.rollouts.agents.writer import Writer
+from rljob_worker.rollouts.episode import check_experts
 
 _LONGEST_TOKEN = 128  # in characters; text that is longer still than the room is not even tokenized
 
@@ -37,10 +38,17 @@ class _Sequence:
         self.loss_mask += b"\0" * len(given) + b"\1" * len(completion.token_ids)
         self.sampled.logprobs += completion.logprobs
         self.sampled.versions += completion.versions
+        self.sampled.experts += completion.experts
+
+    def branch(self, positions: int) -> "_Sequence":
+        """A new one that knows the experts of so many of this one's first tokens."""
+        each = len(self.sampled.experts) // (len(self.ids) - 1)
+        return _Sequence(sampled=Completion(experts=self.sampled.experts[: positions * each]))
 
     def trace(self) -> Trace:
         mask, sampled = np.frombuffer(self.loss_mask, np.bool_), self.sampled
-        return Trace(np.array(self.ids), mask.copy(), np.array(sampled.logprobs), narrowed(sampled.versions))
+        experts = in_rows(np.array(sampled.experts), len(self.ids))
+        return Trace(np.array(self.ids), mask.copy(), np.array(sampled.logprobs), narrowed(sampled.versions), experts)
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,7 @@ class Dialogue:
     max_turns: int
     max_tokens: int
     authored: Conversation | None = None  # left out, what the first call opens with
+    wants_experts: bool = False
 
     turns: list[Turn] = field(default_factory=list)
     prompt: Conversation = field(default_factory=list)
@@ -87,10 +96,14 @@ class Dialogue:
             raise AtLimit("maxTokens")
         self._asked += 1
         sampling = replace(self.sampling, max_new_tokens=min(self.sampling.max_new_tokens, room))
-        completion = await self.generate(Request(context, derive_seed(self.seed, self._asked), sampling, keep=True))
+        known = parent.length - 1 if parent else 0
+        request = Request(context, derive_seed(self.seed, self._asked), sampling, keep=True)
+        request = replace(request, experts_from=known if self.wants_experts else None)
+        completion = await self.generate(request)
+        check_experts(request, completion)
 
         if parent is None or len(parent.sequence.ids) > parent.length:  # another call has gone on from there
-            self.sequences.append(sequence := _Sequence())
+            self.sequences.append(sequence := parent.sequence.branch(known) if parent else _Sequence())
         else:
             sequence = parent.sequence
         sequence.extend(context, completion)

@@ -38,6 +38,7 @@ class FleetGenerator:
                 completion.token_ids += part.token_ids
                 completion.logprobs += part.logprobs
                 completion.versions += part.versions
+                completion.experts += part.experts
                 completion.finish = part.finish
         return completions
 
@@ -56,4 +57,7 @@ class FleetGenerator:
 
 
 def _resumed(request: Request, so_far: Completion) -> Request:
-    return replace(request, generated=array("i", request.generated) + so_far.token_ids)
+    generated = array("i", request.generated) + so_far.token_ids
+    if request.experts_from is None or not so_far.token_ids:
+        return replace(request, generated=generated)
+    return replace(request, generated=generated, experts_from=len(request.prompt) + len(generated) - 1)

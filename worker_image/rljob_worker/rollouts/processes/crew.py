@@ -80,12 +80,14 @@ class Crew:
         """From any thread."""
         self._keeper.send(release)
 
-    def start(self, example: Example, samples: int, sampling: Sampling, oldest: Version) -> Future[Group]:
+    def start(
+        self, example: Example, samples: int, sampling: Sampling, oldest: Version, wants_experts: bool = False
+    ) -> Future[Group]:
         """It samples from that version or a later one, as soon as there is one."""
         player, turn = min(self._players, key=lambda each: len(each.running)), Turn(next(self._age_ranks), oldest)
         group: Future[Group] = Future()
         player.running[turn] = example, group
-        player.send(Run(turn, Task.of(example, samples, sampling)))
+        player.send(Run(turn, Task.of(example, samples, sampling, wants_experts)))
         return group
 
     def numbers(self) -> Counter[str]:
