@@ -6,6 +6,7 @@ from rljob.model_files import find_config_file, read_config, read_vocabulary
 from rljob_api.manifest import Manifest
 from rljob_api.model_fit import check_generation, check_replica, check_stop_tokens
 from rljob_api.plan import Plan
+from rljob_api.replay_fit import check_served_replay
 from rljob_api.spec import RLJobSpec
 
 
@@ -14,6 +15,8 @@ def check_models(manifest: Manifest, spec: RLJobSpec, plan: Plan, stand_in: Path
     warnings: list[str] = []
     actor = plan.replicas[0]
     actors_file = find_config_file(manifest, actor.model) or stand_in
+    if plan.generation:
+        check_served_replay(spec, plan.generation, read_config(actors_file) if actors_file else None)
     for replica in plan.replicas:
         is_reward = replica.role == "reward"
         file = find_config_file(manifest, replica.model) or (None if is_reward else stand_in)

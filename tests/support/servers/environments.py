@@ -21,6 +21,8 @@ TORCH = "torch==2.13.0"
 VERSIONS = {"vllm": "0.32.0", "sglang": "1.0.1"}
 _WITHOUT_THEIR_REQUIREMENTS = {"vllm": [], "sglang": ["torchvision==0.28.0"]}
 _VARIABLES = {"vllm": "VLLM_TARGET_DEVICE=cpu VLLM_CPU_OMP_THREADS_BIND=nobind", "sglang": "SGLANG_USE_CPU_ENGINE=1"}
+# vLLM's second model runner is written in Triton. With no device visible, vLLM does not look for Triton's driver.
+_INTERPRET_TRITON = '[ "$VLLM_USE_V2_MODEL_RUNNER" = 1 ] && export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=\n'
 _ARGUMENTS = {
     "vllm": "--enforce-eager --kv-cache-memory-bytes=100000000 -cc.custom_ops+=none",
     "sglang": "--attention-backend=torch_native --sampling-backend=pytorch --disable-overlap-schedule",
@@ -46,6 +48,7 @@ def server_python(backend: str) -> Path:
     draft = script.with_suffix(f".{os.getpid()}")
     draft.write_text(
         f"#!/bin/sh\nunset PYTHONDONTWRITEBYTECODE\nexport TORCHDYNAMO_DISABLE=1 {_VARIABLES[backend]}\n"
+        f"{_INTERPRET_TRITON if backend == 'vllm' else ''}"
         f'export PYTHONPATH={shlex.quote(str(stand_ins))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
         f'exec {shlex.quote(str(folder / "bin" / "python"))} "$@"\n'
     )

@@ -50,9 +50,8 @@ def server_spec(allocation="hf.d1+d1", **fields):
 
 
 def listed(completion):
-    return replace(
-        completion, **{name: list(getattr(completion, name)) for name in ("token_ids", "logprobs", "versions")}
-    )
+    names = ("token_ids", "logprobs", "versions", "experts")
+    return replace(completion, **{name: list(getattr(completion, name)) for name in names})
 
 
 class Server:
@@ -133,11 +132,11 @@ class Fleet:
         self._thread.start()
         self._submit(self._open(addresses, timeout)).result()
 
-    def spool(self, model, step, attempt=0):
+    def spool(self, model, step, attempt=0, weights=None):
         version = Version(attempt, step)
         folder = self.staging.begin(version, keep=[self._published])
         self._published = version
-        return Release(version, spool(named_weights(plain_model(model)), model, folder, torch.float32))
+        return Release(version, spool(weights or named_weights(plain_model(model)), model, folder, torch.float32))
 
     def publish(self, release):
         self._loop.call_soon_threadsafe(self.members.publish, release)

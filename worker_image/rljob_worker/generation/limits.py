@@ -8,6 +8,8 @@ from typing import Self
 
 import numpy as np
 
+from rljob_api.dimensions import Dimensions
+from rljob_api.model_parts import Layer
 from rljob_worker.generation.backend import InvalidRequest
 from rljob_worker.generation.base import Request
 
@@ -16,14 +18,17 @@ from rljob_worker.generation.base import Request
 class ModelLimits:
     vocabulary: float
     context: float
+    placeholder: int | None = None  # the token that stands for a part of an image
+    stack: tuple[Layer, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """From the JSON itself, since transformers would bring torch into the process that answers probes."""
         config = json.loads((folder / "config.json").read_bytes())
+        sizes, placeholder = Dimensions.read(config), config.get("image_token_id", config.get("image_token_index"))
         config |= config.get("text_config") or {}
         context = config.get("max_position_embeddings") or config.get("n_positions")
-        return cls(config.get("vocab_size") or math.inf, context or math.inf)
+        return cls(config.get("vocab_size") or math.inf, context or math.inf, placeholder, sizes.stack if sizes else ())
 
     def room(self, request: Request) -> int:
         """How many more tokens it may get."""
@@ -44,3 +49,7 @@ class ModelLimits:
             raise InvalidRequest("temperature and top-k must be at least 0, and top-p above 0 and at most 1.")
         if not 0 <= request.seed < 1 << 63:
             raise InvalidRequest("the seed must be at least 0 and below 2**63.")
+        if request.images and self.placeholder not in request.prompt:
+            raise InvalidRequest("it has images, but the model sees none, or the prompt has no place for them.")
+        if not 0 <= (request.experts_from or 0) < len(tokens):
+            raise InvalidRequest(f"experts are wanted from position {request.experts_from} of {len(tokens)} tokens.")

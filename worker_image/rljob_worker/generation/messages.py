@@ -1,11 +1,12 @@
 """What a trainer and a generation server say to each other, whatever the backend. POSTs are in MessagePack."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgpack
-from pydantic import Field
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from rljob_api.protocol import Message
+from rljob_worker.core.records import Image
 from rljob_worker.generation.base import Completion, Request
 from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.staging import Version
@@ -46,6 +47,27 @@ class Serve(Message):
 class Generate(Message):
     oldest: Version  # the server must serve this version, or a later one of the same attempt
     requests: list[Request] = Field(min_length=1, max_length=MAX_SAMPLES)
+
+    @model_serializer(mode="wrap")
+    def _with_each_image_once(self, plainly: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A group's requests have the same images, so they name them by their place in one list."""
+        message: dict[str, Any] = plainly(self)
+        places: dict[bytes, int] = {}
+        for request in message["requests"]:
+            request["images"] = [places.setdefault(image["data"], len(places)) for image in request["images"]]
+        return message | {"images": list(places)} if places else message
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_images_in_place(cls, message: Any) -> Any:
+        if not isinstance(message, dict) or "images" not in message:
+            return message
+        try:
+            images = [Image(memoryview(data).tobytes()) for data in message["images"]]
+            requests = [each | {"images": [images[n] for n in each["images"]]} for each in message["requests"]]
+        except (TypeError, LookupError):
+            raise ValueError("a request names an image that the call does not hold") from None
+        return {name: value for name, value in message.items() if name != "images"} | {"requests": requests}
 
 
 class Reply(Message):

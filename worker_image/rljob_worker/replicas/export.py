@@ -1,7 +1,7 @@
 """Writes the trained actor as the model that went in: its tensors under its names, its config and its other files."""
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -9,16 +9,15 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from rljob_api.model_fit import check_stop_tokens, unreachable_tokens
 from rljob_api.spec import RLJobSpec
 from rljob_worker.engines.blueprint import empty_model
 from rljob_worker.engines.stored import StoredTensors
-from rljob_worker.modeling.loading import is_classifier, load_config, model_class, named_weights, with_head
+from rljob_worker.modeling.loading import is_classifier, load_config, model_class, with_head
 from rljob_worker.modeling.outputs import Head
+from rljob_worker.replicas.stored_form import StoredForm, shapes_as_transformers_saves
 from rljob_worker.weights.files import CODE_FILES, GENERATION_CONFIG, PROCESSOR_FILES
-from rljob_worker.weights.names import Conversion, Names, aliases_of
 from rljob_worker.weights.shards import write_shards
 
 
@@ -39,16 +38,18 @@ class Exporter:
         self._tokenizer, self._warn = tokenizer, warn
         config = with_head(load_config(folder, actor.trust_remote_code), head)
         self._model = empty_model(config, model_class(head, sees_images), actor.trust_remote_code)
-        self._empty = {name: tensor.to("meta") for name, tensor in named_weights(self._model)}
 
         stored = None if actor.random_weights else StoredTensors(folder)
-        shapes = stored.shapes if stored else self._shapes_as_transformers_saves()
-        self._names = Names(shapes, self._model, aliases_of(self._model))
-        self._keep_fused_what_cannot_be_split(shapes)
+        self._form = StoredForm(self._model, stored.shapes if stored else shapes_as_transformers_saves(self._model))
+        if self._form.left_fused:
+            warn(
+                f"spec.models.actor: transformers cannot give {self._form.left_fused[0]} and its like their stored "
+                "form back, so the result has them under those names. Loaders other than transformers may not read it."
+            )
         # With another head it is another class, which has no place for the old head or for what that one left aside.
         same_class = is_classifier(config) == (head == "score")
         # Such as a vision tower. Copies, since a mapped file can change.
-        self._untrained = {key: stored.read(key).clone() for key in self._names.unused if stored and same_class}
+        self._untrained = {key: stored.read(key).clone() for key in self._form.names.unused if stored and same_class}
         self._config = config if stored else self._model.config
         if not (stored and same_class and config.architectures):
             self._config.architectures = [type(self._model).__name__]
@@ -76,43 +77,10 @@ class Exporter:
             (target / name).write_bytes(content)
         self._tokenizer.save_pretrained(target)
         self._config.save_pretrained(target)
-        write_shards(chain(self._as_stored(chain([first], stream)), self._untrained.items()), target)
-
-    def _as_stored(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        waiting: dict[str, Tensor] = {}
-        for name, tensor in weights:
-            conversion = self._names.converted.get(name)
-            if conversion is None:
-                yield from ((key, tensor) for key in self._names.plain.get(name, [name]))
-                continue
-            waiting[name] = tensor.to("cpu", copy=True)  # an engine may reuse the memory for its next tensor
-            if all(each in waiting for each in conversion.names):
-                parts = {each: waiting.pop(each) for each in conversion.names}
-                yield from conversion.revert(parts, self._model).items()
-
-    def _shapes_as_transformers_saves(self) -> dict[str, torch.Size]:
-        return {key: tensor.shape for key, tensor in revert_weight_conversion(self._model, dict(self._empty)).items()}
-
-    def _keep_fused_what_cannot_be_split(self, shapes: dict[str, torch.Size]) -> None:
-        """Tried on empty tensors, so that the export cannot fail on it after all the training."""
-        failed = [each for each in dict.fromkeys(self._names.converted.values()) if not self._reverts(each, shapes)]
-        for name in (name for conversion in failed for name in conversion.names):
-            del self._names.converted[name]
-        if failed:
-            self._warn(
-                f"spec.models.actor: transformers cannot give {failed[0].names[0]} and its like their stored form "
-                "back, so the result has them under those names. Loaders other than transformers may not read it."
-            )
-
-    def _reverts(self, conversion: Conversion, shapes: dict[str, torch.Size]) -> bool:
-        try:
-            made = conversion.revert(self._empty, self._model)
-        except (KeyError, ValueError, RuntimeError, AttributeError):
-            return False
-        return all(tensor.shape == shapes[key] for key, tensor in made.items())
+        write_shards(chain(self._form.convert(chain([first], stream)), self._untrained.items()), target)
 
     def _check_ties(self, stored: StoredTensors) -> None:
-        for first, *others in self._names.plain.values():
+        for first, *others in self._form.names.plain.values():
             for other in others:
                 if not torch.equal(stored.read(first), stored.read(other)):
                     self._warn(

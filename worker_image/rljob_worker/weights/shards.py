@@ -13,6 +13,8 @@ from rljob_api.memory import SHARD_BYTES as SHARD_BYTES
 from rljob_worker.weights.inventory import BrokenWeights, Inventory, describe_file
 
 INDEX_FILE = "model.safetensors.index.json"
+# Added to a router's scores in float32. Its differences are finer than 16 bits, and decide which experts are chosen.
+_KEEPS_ITS_TYPE = "e_score_correction_bias"
 
 
 def write_shards(
@@ -68,7 +70,7 @@ def fill_shards(
     size = 0
     for name, tensor in weights:
         # A copy, since an engine may reuse the memory as soon as it is asked for the next tensor.
-        wanted = dtype if dtype and tensor.is_floating_point() else tensor.dtype
+        wanted = dtype if dtype and tensor.is_floating_point() and not name.endswith(_KEEPS_ITS_TYPE) else tensor.dtype
         own = tensor.detach().to("cpu", wanted, copy=True, memory_format=torch.contiguous_format)
         if shard and size + own.nbytes > shard_bytes:
             yield shard

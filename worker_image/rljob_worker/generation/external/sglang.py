@@ -1,13 +1,15 @@
 """How to start and drive SGLang."""
 
+import base64
 import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rljob_api.memory import SERVER_SHARE
 from rljob_worker.generation.backend import BackendConfig
-from rljob_worker.generation.base import Sampling
-from rljob_worker.generation.external.dialect import Launch, Post
+from rljob_worker.generation.external.dialect import Ask, Event, Launch, Post
 from rljob_worker.generation.limits import ModelLimits
 
 # Pausing returns before the scheduler has let go of the aborted requests. The flush waits until it has.
@@ -18,6 +20,7 @@ _CONTEXT_MARGIN = 16
 
 class Sglang:
     ready_route = "/model_info"  # its health route generates a token
+    only_repeats_placeholders = True
 
     def launch(self, config: BackendConfig, folder: Path, port: int, key: str) -> Launch:
         spec, layout = config.spec, config.generation.layout
@@ -28,6 +31,8 @@ class Sglang:
             *(f"--tp-size={layout.tensor}", f"--pp-size={layout.pipeline}"),
             *("--sampling-defaults=openai", "--skip-tokenizer-init", "--incremental-streaming-output"),
         ]
+        if spec.algorithm.routing_replay:
+            fixed += ["--enable-return-routed-experts"]
         if tokens := spec.generation.max_cache_tokens:
             defaults += [f"--max-total-tokens={tokens}"]
         if (context := ModelLimits.read(folder).context) < math.inf:
@@ -37,20 +42,36 @@ class Sglang:
         environment = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
         return Launch("sglang.launch_server", defaults, fixed, environment)
 
-    def generate(self, tokens: list[int], count: int, seed: int, sampling: Sampling) -> Post:
+    def generate(self, ask: Ask) -> Post:
         parameters = {
-            "max_new_tokens": count,
-            "sampling_seed": seed,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "stop_token_ids": sampling.stop_token_ids,
+            "max_new_tokens": ask.count,
+            "sampling_seed": ask.seed,
+            "temperature": ask.sampling.temperature,
+            "top_p": ask.sampling.top_p,
+            "top_k": ask.sampling.top_k or -1,
+            "stop_token_ids": ask.sampling.stop_token_ids,
+            "logit_bias": ask.logit_bias,
         }
-        body = {"input_ids": tokens, "sampling_params": parameters, "return_logprob": True, "stream": True}
+        body = {"input_ids": ask.tokens, "sampling_params": parameters, "return_logprob": True, "stream": True}
+        if ask.experts_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": ask.experts_from}
+        if ask.images:
+            body |= {"image_data": ask.images, "return_prompt_token_ids": True}
         return Post("/generate", body)
 
-    def tokens_of(self, event: dict[str, Any]) -> list[tuple[int, float]]:
-        return [(token, logprob) for logprob, token, *_ in event["meta_info"].get("output_token_logprobs") or ()]
+    def read(self, event: dict[str, Any]) -> Event:
+        told = event["meta_info"]
+        reason, experts = told.get("finish_reason"), told.get("routed_experts")
+        return Event(
+            stream_id=told["id"],
+            tokens=[(token, logprob) for logprob, token, *_ in told.get("output_token_logprobs") or ()],
+            end=None if not reason else "aborted" if reason["type"] == "abort" else "done",
+            experts=np.frombuffer(base64.b64decode(experts), np.int32) if experts else None,
+            prompt=event.get("prompt_token_ids"),
+        )
+
+    def abort(self, stream_id: str) -> Post:
+        return Post("/abort_request", {"rid": stream_id})
 
     def reload(self, folder: Path, asleep: bool) -> list[Post]:
         load = Post("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": True})

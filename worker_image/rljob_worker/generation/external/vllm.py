@@ -1,13 +1,17 @@
 """How to start and drive vLLM."""
 
+import base64
+import io
 import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rljob_api.memory import SERVER_SHARE
 from rljob_worker.generation.backend import BackendConfig
-from rljob_worker.generation.base import Sampling
-from rljob_worker.generation.external.dialect import Launch, Post
+from rljob_worker.generation.external.dialect import Ask, Event, Launch, Post
+from rljob_worker.generation.limits import ModelLimits
 
 _NAME = "actor"
 _BLOCK_TOKENS = 32
@@ -17,6 +21,7 @@ _PLUGINS = Path(__file__).parent / "plugins"
 
 class Vllm:
     ready_route = "/health"
+    only_repeats_placeholders = False
 
     def launch(self, config: BackendConfig, folder: Path, port: int, key: str) -> Launch:
         spec, layout = config.spec, config.generation.layout
@@ -24,18 +29,23 @@ class Vllm:
         fixed = [
             *("--host=127.0.0.1", f"--port={port}", f"--served-model-name={_NAME}", f"--dtype={config.dtype}"),
             *(f"--tensor-parallel-size={layout.tensor}", f"--pipeline-parallel-size={layout.pipeline}"),
-            *("--generation-config=vllm", "--skip-tokenizer-init"),
+            *("--generation-config=vllm", "--enable-scale-out"),  # the second opens the route that takes token ids
         ]
+        if ModelLimits.read(folder).placeholder is None:
+            fixed += ["--skip-tokenizer-init"]  # only a processor of images needs it
         # Development mode opens the routes that pause, reload and sleep.
         environment = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
-        if spec.sampling.top_p < 1 or spec.sampling.top_k:
+        if spec.algorithm.routing_replay:
+            fixed += ["--logprobs-mode=processed_logprobs", "--enable-return-routed-experts"]
+            environment[_SECOND_RUNNER] = "1"  # the first records no experts
+        elif spec.sampling.top_p < 1 or spec.sampling.top_k:
             fixed += ["--logprobs-mode=processed_logits", "--logits-processors=rljob_vllm_logits:LogSoftmax"]
             paths = [str(_PLUGINS), *filter(None, [os.environ.get("PYTHONPATH")])]
             # The second model runner would call the processor before it applies the temperature.
             environment |= {"PYTHONPATH": os.pathsep.join(paths), _SECOND_RUNNER: "0"}
         else:
             fixed += ["--logprobs-mode=processed_logprobs"]
-            # The second model runner needs a GPU, so its log-probabilities have not been checked against ours.
+            # The second model runner has been checked against our log-probabilities only in Triton's interpreter.
             environment[_SECOND_RUNNER] = os.environ.get(_SECOND_RUNNER, "0")
         if tokens := spec.generation.max_cache_tokens:
             defaults += [f"--block-size={_BLOCK_TOKENS}", f"--num-gpu-blocks-override={tokens // _BLOCK_TOKENS + 1}"]
@@ -43,30 +53,42 @@ class Vllm:
             defaults += ["--enable-sleep-mode", f"--gpu-memory-utilization={SERVER_SHARE}"]
         return Launch("vllm.entrypoints.cli.main", defaults, fixed, environment)
 
-    def generate(self, tokens: list[int], count: int, seed: int, sampling: Sampling) -> Post:
-        greedy = sampling.temperature == 0  # at 0 vLLM would skip our logits processor
-        body = {
-            "model": _NAME,
-            "prompt": tokens,
-            "max_tokens": count,
-            "seed": seed,
-            "temperature": 1.0 if greedy else sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": 1 if greedy else sampling.top_k,
-            "stop_token_ids": sampling.stop_token_ids,
+    def generate(self, ask: Ask) -> Post:
+        greedy = ask.sampling.temperature == 0  # at 0 vLLM would skip our logits processor
+        parameters = {
+            "max_tokens": ask.count,
+            "seed": ask.seed,
+            "temperature": 1.0 if greedy else ask.sampling.temperature,
+            "top_p": ask.sampling.top_p,
+            "top_k": 1 if greedy else ask.sampling.top_k,
+            "stop_token_ids": ask.sampling.stop_token_ids,
             "ignore_eos": True,
+            "detokenize": False,
             "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "stream": True,
+            "logit_bias": ask.logit_bias,
+            # Once it records experts, it sends them whether they are wanted or not.
+            "routed_experts_prompt_start": len(ask.tokens) if ask.experts_from is None else ask.experts_from,
         }
-        return Post("/v1/completions", body)
+        body = {"model": _NAME, "token_ids": ask.tokens, "sampling_params": parameters, "stream": True}
+        if ask.images:
+            parts = [{"type": "image_url", "url": url} for url in ask.images]
+            body |= {"content_parts": parts, "return_token_ids": True}
+        return Post("/inference/v1/generate", body)
 
-    def tokens_of(self, event: dict[str, Any]) -> list[tuple[int, float]]:
+    def read(self, event: dict[str, Any]) -> Event:
         (choice,) = event["choices"]
-        if not choice.get("token_ids"):
-            return []
-        return list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+        tokens, reason, experts = choice["token_ids"], choice["finish_reason"], choice.get("routed_experts")
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]] if tokens else []
+        return Event(
+            stream_id=event["request_id"],
+            tokens=list(zip(tokens or (), logprobs, strict=True)),
+            end=None if not reason else "aborted" if reason == "abort" else "done",
+            experts=np.load(io.BytesIO(base64.b64decode(experts))) if experts else None,
+            prompt=event.get("prompt_token_ids"),
+        )
+
+    def abort(self, stream_id: str) -> Post:
+        return Post("/abort_requests", {"request_ids": [stream_id]})
 
     def reload(self, folder: Path, asleep: bool) -> list[Post]:
         load = Post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
