@@ -187,7 +187,7 @@ THOUGHT = assistant("<think>Weigh it</think>A")
         ({"messages": [user("Q"), assistant("A") | {"weight": 0.5}]}, {}, "neither 0 nor 1"),
         (PAIR | {"context": "Rye", "id": "a-1", "notes": "Found in a barn"}, {}, "the loss: `context`, `notes`. Text"),
         ({"question": "Which crop?", "text": "The field is full of rye", "answer": "rye"}, {}, "the loss: `text`"),
-        (PAIR | {"images": ["a.png"], "weight": 2}, {}, "the loss: `images`, `weight`"),
+        (PAIR | {"images": ["a.png"], "weight": 2}, {"ignoreImages": True}, "the loss: `images`, `weight`"),
         ({"messages": [system("S1"), user("Q"), assistant("A")], "system": "S2"}, {}, "the loss: `system`"),
         (PAIR | {"messages": [user("Quite another question"), assistant("B")]}, {}, "the loss: `messages`"),
         (PAIR | {"choices": ["x", "y"], "hint": "For the reward"}, {"algorithm": "grpo"}, "the loss: `choices`. Text"),

@@ -63,7 +63,7 @@ BAD = [
     ("grpo", {"prompt": []}, "`prompt` is an empty list"),
     ("grpo", {"prompt": [{"role": "user"}]}, "message 1 of `prompt` has no content"),
     ("grpo", {"prompt": [{"role": "usr", "content": "Q"}]}, "message 1 of `prompt` has the unknown role `usr`"),
-    ("grpo", {"prompt": [user([{"type": "image"}])]}, "message 1 of `prompt` has a part that is not text"),
+    ("grpo", {"prompt": [user([{"type": "audio"}])]}, "message 1 of `prompt` has a part that is neither text nor"),
 ]
 
 

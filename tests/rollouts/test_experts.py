@@ -96,7 +96,8 @@ def test_an_agents_later_turns_and_branches_ask_only_for_what_is_new():
     answer([*first.messages, result("another")])
     answer(QUESTION[1:])
     assert asked == [0, first.length - 1, second.length - 1, first.length - 1, 0]
-    assert len(traces := tuple(sequence.trace() for sequence in dialogue.sequences)) == 3
+    traces = tuple(sequence.trace() for sequence in dialogue.sequences)
+    assert len(traces) == 3
     assert_in_place(dealt([Group(EXAMPLE, (Sample(traces, False, ""),))]))
 
 

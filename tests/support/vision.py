@@ -1,5 +1,6 @@
 """Tiny random vision-language models of real architectures, with their processors, and pictures for them."""
 
+import base64
 import io
 import json
 from pathlib import Path
@@ -167,6 +168,10 @@ def picture(width=24, height=16, seed=0, format="PNG"):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     PIL.Image.fromarray(pixels).save(file := io.BytesIO(), format)
     return Image(file.getvalue())
+
+
+def as_url(image):
+    return f"data:image/png;base64,{base64.b64encode(image.data).decode()}"
 
 
 def plain_vision_model(folder):

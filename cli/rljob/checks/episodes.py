@@ -28,7 +28,7 @@ from rljob_worker.runtime.reporting import Reporter
 from rljob_worker.training.context import Context
 from rljob_worker.training.scoring import Scoring
 
-_SHOWN = ("source", "row", "messages", "reward", "rewards", "truncated", "ending", "problem")
+_SHOWN = ("source", "row", "messages", "images", "reward", "rewards", "truncated", "ending", "problem")
 
 
 def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
@@ -43,12 +43,12 @@ def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
         data, sampling = load_data(spec, tokenizer, context_tokens), sampling_of(spec, folder, tokenizer)
         needed = (replica for replica in plan.replicas if replica.name == "actor" or replica.role == "reward")
         alone = tuple(replace(each, layout=Layout(), backend="hf", offloaded=False, calls=()) for each in needed)
-        models = Models.load(spec, replace(plan, replicas=alone), sources, ranks, reporter)
+        models = Models.load(spec, replace(plan, replicas=alone), sources, ranks, reporter, data.has_images)
         rules, schedule = (
             Rules(tokenizer, sampling.stop_token_ids, context_tokens, spec.seed),
             Schedule(data.train, spec),
         )
-        parts = folder, sampling, rules, schedule, models.actor_weights
+        parts = folder, sampling, rules, schedule, models.actor_weights, data.has_images
         config = RolloutsConfig(spec, plan.generation, subject.assignment(""), ranks, reporter, *parts)
         scoring = Scoring(Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps), models)
         with closing(SharedRollouts(config)) as rollouts:
@@ -64,6 +64,7 @@ def as_text(line: dict[str, Any]) -> str:
     reward = "none" if line["reward"] is None else f"{line['reward']:g}"
     ending = f", broken: {line['problem']}" if "problem" in line else f", ended by {line['ending']}"
     text = [f"== {line['source']}, row {line['row']}: reward {reward}{ending}"]
+    text += [f"  images:    {line['images']}"] if "images" in line else []
     for message in line["messages"]:
         calls = (call["function"] for call in message.get("tool_calls") or () if "function" in call)
         reasoning = [f"(reasoning) {message['reasoning_content']}"] if message.get("reasoning_content") else []

@@ -40,7 +40,7 @@ def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None]) -> None
         tokenizer = os.path.expanduser(spec.models.actor.path or "")
         rules = RuleRewards(spec.rewards, tokenizer, spec.steps or 1)
         with closing(rules), _model_rewards(subject) as add_model_rewards:
-            problems = asyncio.run(_score(subject, iter(rows), rules, add_model_rewards, emit))
+            problems = asyncio.run(_score(subject, rows.with_whole_images(), rules, add_model_rewards, emit))
     if problems:
         raise UserError(problems)
 

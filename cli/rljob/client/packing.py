@@ -12,6 +12,7 @@ import re
 import site
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,16 @@ from typing import Any
 from pydantic import BaseModel
 
 from rljob.local.surroundings import working_directory
-from rljob_api.errors import ManifestError
+from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
 from rljob_api.overrides import apply_override
 from rljob_api.spec import RLJob
 from rljob_api.spec.data import MAX_NAME_LENGTH, METRIC_NAME_PATTERN, DataSource, DataSpec
 from rljob_api.spec.models import ModelSource
 from rljob_operator.jobs.history import Json
+from rljob_worker.data.column_names import KNOWN_COLUMNS
+from rljob_worker.data.files import read_file
+from rljob_worker.data.image_cells import image_sources
 from rljob_worker.data.sources import Role, Source, sources_of
 
 MAX_PACKED_BYTES = 1000 << 10  # a ConfigMap holds 1 MiB
@@ -88,6 +92,7 @@ class _Packer:
         for source, files in chosen:
             if files:
                 self._add_source(source, files, "." if hidden else "")
+                self._refuse_image_files(source, files)
         for role in _ROLES:
             self._keep_names(role)
 
@@ -120,6 +125,15 @@ class _Packer:
         self._set(
             field, {key: value for key, value in source.spec.as_written().items() if key != "split"} | {"path": packed}
         )
+
+    def _refuse_image_files(self, source: Source, files: list[Path]) -> None:
+        for where, path in () if self._job.spec.data.ignore_images else _relative_images(source, files):
+            if os.path.normpath(path) not in self._provided and self._all_is_here:
+                raise ManifestError(
+                    f"{source.field}.path: {where} names the image `{path[:200]}`, and images are not packed. Write "
+                    "them into the rows as data: URLs, or put the data with its images in object storage or on the "
+                    "job's claim."
+                )
 
     def _keep_names(self, role: Role) -> None:
         """Metrics and rewards see a source's name, which comes from its path unless it is given."""
@@ -226,6 +240,16 @@ class _Packer:
     def _package_error(field: str, name: str) -> ManifestError:
         fix = "Use single files, or install it with spec.packages or in spec.image."
         return ManifestError(f"spec.{field}: it needs the local package `{name}`, and folders are not packed. {fix}")
+
+
+def _relative_images(source: Source, files: list[Path]) -> Iterator[tuple[str, str]]:
+    """Whatever else is wrong with the files is for the job to report."""
+    headers = {*KNOWN_COLUMNS, *(column.strip().lower() for column in source.spec.columns.values())}
+    with suppress(UserError, ImportError, KeyError):
+        for where, record in (found for file in files for found in read_file(file, file.name, headers)):
+            for image in image_sources(record, source.spec.columns):
+                if isinstance(image, str) and not re.match(r"/|\w+:", image):
+                    yield where, image
 
 
 def _expands_in_working_directory(source: DataSource) -> bool:

@@ -19,6 +19,7 @@ def plan(
     device_memory: Annotated[float, typer.Option(metavar="GIB", min=0.1, help="The memory of one device.")] = 80,
 ) -> None:
     """Check a manifest and show what it would take. Needs no cluster, network or torch."""
+    from rljob.image_checks import inspect_images
     from rljob.model_checks import check_models
     from rljob.plan_view import plan_as_json, plan_as_text
     from rljob.preflight import inspect_files
@@ -32,5 +33,6 @@ def plan(
         sizing = find_sizing(manifest, job.spec, job_plan, model_config, device_memory)
         warnings = [*job_plan.warnings, *inspect_files(manifest, job)]
         warnings += [*check_models(manifest, job.spec, job_plan, model_config), *(sizing.warnings if sizing else ())]
+        warnings += inspect_images(manifest, job, job_plan, model_config)
         found = job, job_plan, sizing, warnings
         print(json.dumps(plan_as_json(*found)) if as_json else plan_as_text(*found))

@@ -90,6 +90,9 @@ class DataSpec(Section):
         description="A Jinja chat template in place of the tokenizer's, or the path of its file. The result keeps it.",
     )
     chat_template_args: dict[str, Any] = Field({}, description="Passed to the chat template, as enable_thinking is.")
+    processor_args: dict[str, Any] = Field(
+        {}, description="With images: settings of the model's processor, such as max_pixels. The result keeps them."
+    )
     max_tokens: int | None = Field(
         None,
         ge=2,

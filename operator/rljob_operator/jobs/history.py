@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from rljob_api.images import MAX_THUMBNAIL_BYTES
 from rljob_api.spec.job import GROUP
 from rljob_operator.jobs.curves import Curves
 from rljob_operator.jobs.names import Names
@@ -66,7 +67,7 @@ class History:
         if not isinstance(lines, list) or not lines or type(lines[0].get("step")) is not int:
             return
         kept, room = [], MAX_SAMPLE_BYTES // 2
-        for line in map(_shortened, lines):
+        for line in map(_as_kept, lines):
             if (room := room - _size(line)) < 0:
                 break
             kept.append(line)
@@ -123,6 +124,14 @@ class History:
 
 def _size(value: Any) -> int:
     return len(json.dumps(value))
+
+
+def _as_kept(line: Any) -> Any:
+    """A thumbnail is of use only whole."""
+    if not isinstance(line, dict) or not isinstance(thumbnails := line.get("thumbnails"), list):
+        return _shortened(line)
+    fit = sum(len(str(each)) for each in thumbnails) <= MAX_THUMBNAIL_BYTES
+    return _shortened(line) | {"thumbnails": thumbnails if fit else []}
 
 
 def _shortened(value: Any) -> Any:

@@ -14,7 +14,7 @@ from rljob_worker.core.outline import Outline
 from rljob_worker.core.share import Images, Share, carry_images
 from rljob_worker.runtime.ranks import Ranks
 
-# One sequence: `tokens`, `loss_mask`, perhaps `experts` with a row for each token, and per-token values under further names.
+# One sequence: `tokens`, `loss_mask`, perhaps `experts`, and under further names values for each token with a loss.
 Arrays = Mapping[str, NDArray]
 # Per sequence: the rank that will compute on it. It reads no tokens.
 Placement = Callable[[Batch], Tensor]

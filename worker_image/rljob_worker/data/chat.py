@@ -22,9 +22,9 @@ _Render = Callable[[Conversation, bool], str]
 
 
 class Chat:
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any], notes: Notes) -> None:
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], notes: Notes, in_parts: bool = False) -> None:
         self._tokenizer, self._notes = tokenizer, notes
-        self._template = Template(tokenizer, arguments, notes.add)
+        self._template = Template(tokenizer, arguments, notes.add, in_parts)
         self._end_of_text = tokenizer.eos_token or ""
         marks = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         longest_first = sorted((mark for mark in marks if mark.strip()), key=len, reverse=True)

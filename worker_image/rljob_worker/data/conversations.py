@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
 from rljob_worker.core.records import Conversation, Text
+from rljob_worker.data.image_cells import is_image_part
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.tools import AS_TEXT, call_turn
 from rljob_worker.data.values import as_flag, as_text, by_lower_case, common_length, structured
@@ -30,7 +32,11 @@ _ASSISTANT_TURN = "\n\nAssistant:"
 TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 
 
-def as_text_or_conversation(value: Any, name: str) -> Text:
+# Gives the text that stands for an image part.
+MarkImage = Callable[[Any], str] | None
+
+
+def as_text_or_conversation(value: Any, name: str, mark: MarkImage = None) -> Text:
     if isinstance(value, str) and _SPELLED_OUT.match(value):
         value = structured(value)
     if isinstance(value, dict):
@@ -39,7 +45,7 @@ def as_text_or_conversation(value: Any, name: str) -> Text:
         return as_text(value, name)
     if not value:
         raise BadRow(f"{name} is an empty list. It needs at least one message.")
-    return [_message(message, f"message {number} of {name}") for number, message in enumerate(value, 1)]
+    return [_message(message, f"message {number} of {name}", mark) for number, message in enumerate(value, 1)]
 
 
 def is_broken_conversation(text: Text | None) -> bool:
@@ -105,7 +111,7 @@ def shared_characters(chosen: str, rejected: str) -> int:
     return last_space + (shared[last_space] == "\n")
 
 
-def _message(value: Any, name: str) -> dict[str, Any]:
+def _message(value: Any, name: str, mark: MarkImage) -> dict[str, Any]:
     if not isinstance(value := structured(value), dict):
         raise BadRow(f'{name} must be an object such as {{"role": "user", "content": "Hi"}}.')
     # Parquet gives every message the keys of all others, as nulls.
@@ -122,7 +128,7 @@ def _message(value: Any, name: str) -> dict[str, Any]:
         content = json.dumps(content, ensure_ascii=False)
     if _ROLES[spelled] == "assistant" and isinstance(content, list) and any(map(_is_reasoning, content)):
         return {"role": "assistant", **_with_reasoning(content, name), **fields}
-    return {"role": _ROLES[spelled], "content": _content(content, name), **fields}
+    return {"role": _ROLES[spelled], "content": _content(content, name, mark), **fields}
 
 
 def _is_reasoning(part: Any) -> bool:
@@ -147,10 +153,12 @@ def _is_data(result: Any) -> bool:
     return isinstance(result, dict)
 
 
-def _content(content: Any, name: str) -> str:
+def _content(content: Any, name: str, mark: MarkImage = None) -> str:
     if not isinstance(content, list):
         return "" if content is None else as_text(content, f"the content of {name}")
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    marked = (mark(part) if mark and is_image_part(part) else part for part in content)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in marked]
     if None in texts:
-        raise BadRow(f"{name} has a part that is not text, such as an image. Only text is supported.")
+        kinds = "neither text nor an image" if mark else "not text, such as an image"
+        raise BadRow(f"{name} has a part that is {kinds}. Remove it.")
     return "".join(as_text(text, f"a part of {name}") for text in texts)

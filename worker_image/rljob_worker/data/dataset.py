@@ -22,12 +22,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rljob_worker.core.records import Example, Row, Tokens
+from rljob_worker.data.image_files import ImageStore
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.rows import ReportActivity
+from rljob_worker.data.rows import ReportActivity, stored_row
 
 CACHE_VARIABLE = "RLJOB_DATA_CACHE"
-FILES = ("examples", "tokens", "offsets", "counts", "warnings")
+FILES = ("examples", "tokens", "offsets", "images", "counts", "warnings")
 _UNUSED_SECONDS = 30 * 86400
 # Where a row starts in `examples` and in `tokens`, and how many sequences it has. A last entry marks the ends.
 _OFFSET = struct.Struct("<QQB")
@@ -43,8 +44,9 @@ class Dataset:
         self.warnings: list[str] = []
         if folder is not None:
             os.utime(folder)
-            self._examples, self._tokens, self._offsets = (os.open(folder / name, os.O_RDONLY) for name in FILES[:3])
-            for descriptor in (self._examples, self._tokens, self._offsets):
+            descriptors = [os.open(folder / name, os.O_RDONLY) for name in FILES[:4]]
+            self._examples, self._tokens, self._offsets, self._images = descriptors
+            for descriptor in descriptors:
                 weakref.finalize(self, os.close, descriptor)
             self._length = os.fstat(self._offsets).st_size // _OFFSET.size - 1
             self.counts = json.loads((folder / "counts").read_text())
@@ -64,11 +66,12 @@ class Dataset:
         return map(self.__getitem__, range(self._length))
 
     def __getitem__(self, index: int) -> Example:
-        return Example(self.row(index), tuple(Tokens(ids.tolist(), mask.tolist()) for ids, mask in self.arrays(index)))
+        row = self.row(index)
+        return Example(row, tuple(Tokens(ids.tolist(), mask.tolist(), row.images) for ids, mask in self.arrays(index)))
 
     def row(self, index: int) -> Row:
         (start, _, _), (end, _, _) = self._bounds(index)
-        return Row(**json.loads(os.pread(self._examples, end - start, start)) | {"id": index, "images": ()})
+        return stored_row(json.loads(os.pread(self._examples, end - start, start)) | {"id": index}, self._images)
 
     def arrays(self, index: int) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """The ids and the loss mask of each of the row's sequences."""
@@ -88,14 +91,15 @@ class Dataset:
 def write_dataset(folder: Path, examples: Iterable[Example], counts: dict[str, int], notes: Notes) -> None:
     """`counts` and `notes` are read after the examples, which may add to them."""
     with ExitStack() as stack:
-        rows, tokens, offsets = (stack.enter_context((folder / name).open("wb")) for name in FILES[:3])
-        row_start = tokens_start = 0
+        rows, tokens, offsets, images = (stack.enter_context((folder / name).open("wb")) for name in FILES[:4])
+        store, row_start, tokens_start = ImageStore(images), 0, 0
         for example in examples:
             offsets.write(_OFFSET.pack(row_start, tokens_start, len(example.sequences)))
-            row_start += rows.write(json.dumps(vars(example.row), separators=(",", ":")).encode())
+            fields = vars(example.row) | {"images": list(map(store.add, example.row.images))}
+            row_start += rows.write(json.dumps(fields, separators=(",", ":")).encode())
             tokens_start += tokens.write(_stored(example.sequences))
         offsets.write(_OFFSET.pack(row_start, tokens_start, 0))
-        for written in (rows, tokens, offsets):
+        for written in (rows, tokens, offsets, images):
             written.flush()
             os.fsync(written.fileno())
     (folder / "counts").write_text(json.dumps(counts))

@@ -28,11 +28,23 @@ def read_with_datasets(path: str, saved: bool, spec: DataSource, field: str, spl
         if split is None:
             raise DataError(f"{field}.split: {path} has no `{wanted[0]}`. {suggest(wanted[0], found)}")
         found = found[split]
+    _keep_encoded(found.info.features)
     for start in range(0, len(found), _ROWS_AT_ONCE):
         some = found.select(range(start, min(start + _ROWS_AT_ONCE, len(found), spec.limit or len(found))))
         check_size(some.with_format("arrow")[:], path, start)
         for number, record in enumerate(some, start + 1):
             yield f"{path}, row {number}", ArrowRecord(plain(record))
+
+
+def _keep_encoded(feature: Any) -> None:
+    """So that an image comes as its file's bytes or its path."""
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _keep_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _keep_encoded(feature.feature)
 
 
 def _load(path: str, saved: bool, spec: DataSource, field: str) -> Any:

@@ -9,19 +9,24 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rljob_api.images import check_images, check_sight, without_images
+from rljob_api.plan import make_plan
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Example, Row, Tokens
 from rljob_worker.data.conversations import as_plain_text, as_turns
 from rljob_worker.data.dataset import Dataset, cached_folder, write_dataset
 from rljob_worker.data.encoding import FORMAT_KEY, Encoder, record_format
 from rljob_worker.data.problems import BadRow, DataError
-from rljob_worker.data.rows import ReportActivity, Rows, check_answers, no_progress
+from rljob_worker.data.rows import IMAGE_ROWS_AT_ONCE, ReportActivity, Rows, check_answers, no_progress
 from rljob_worker.data.schedule import left_out_of_epoch
 from rljob_worker.data.shapes import replies_of
 from rljob_worker.data.sources import Source, sources_of
 from rljob_worker.data.template import job_template
+
+if TYPE_CHECKING:
+    from rljob_worker.data.sight import Sight
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,10 @@ class Data:
     train: Dataset
     eval: dict[str, Dataset]
     counts: dict[str, int]
+
+    @property
+    def has_images(self) -> bool:
+        return any(dataset.has_images for dataset in (self.train, *self.eval.values()))
 
     @property
     def first_row(self) -> Row:
@@ -60,8 +69,10 @@ def load_data(
 
         train_rows = read(train_sources)
         eval_rows = [read([source]) for source in eval_sources]
+        with_image = next(filter(None, (rows.first_with_image for rows in (train_rows, *eval_rows))), None)
+        sight = _sight(spec, tokenizer, with_image) if with_image else None
         record_format(tokenizer, spec.data, all_verbatim=0 < train_rows.counts["verbatim"] == train_rows.counts["rows"])
-        tokenizing = _Tokenizing(spec, tokenizer, limit, progress)
+        tokenizing = _Tokenizing(spec, tokenizer, sight, limit, progress)
         train = tokenizing.dataset(train_rows, "spec.data.train") if train_sources else Dataset()
         held_out = {s.name: tokenizing.dataset(rows, s.field) for s, rows in zip(eval_sources, eval_rows, strict=True)}
 
@@ -71,9 +82,24 @@ def load_data(
     for dataset in held_out.values():
         counts.update({f"eval_{name}": count for name, count in dataset.counts.items()})
     noted = [rows.notes.warnings() for rows in (train_rows, *eval_rows)]
-    for warning in dict.fromkeys(chain(*noted, tokenizing.warnings)):
+    for warning in dict.fromkeys(chain(*noted, tokenizing.warnings, [] if sight else without_images(spec))):
         warn(warning)
     return Data(train, held_out, dict(counts))
+
+
+def _sight(spec: RLJobSpec, tokenizer: Any, where: str) -> "Sight":
+    """Also gives the tokenizer its processor's chat template, which is the one that knows images. Imports torch."""
+    from rljob_worker.data.sight import Sight
+    from rljob_worker.modeling.loading import load_config
+
+    trusted = spec.models.actor.trust_remote_code
+    check_images(spec, make_plan(spec), where)
+    check_sight("spec.models.actor", load_config(Path(tokenizer.name_or_path), trusted).to_dict(), where)
+    sight = Sight(tokenizer, trusted)
+    tokenizer.chat_template = sight.chat_template or tokenizer.chat_template
+    if not tokenizer.chat_template and not spec.data.chat_template:
+        raise DataError(f"spec.data.chatTemplate: {where} has an image, and the model has no template. Set one.")
+    return sight
 
 
 def _token_limit(spec: RLJobSpec, context_length: int | None) -> int | None:
@@ -89,14 +115,17 @@ def _token_limit(spec: RLJobSpec, context_length: int | None) -> int | None:
 
 
 class _Tokenizing:
-    def __init__(self, spec: RLJobSpec, tokenizer: Any, limit: int | None, progress: ReportActivity) -> None:
-        self._limit, self._progress = limit, progress
+    def __init__(
+        self, spec: RLJobSpec, tokenizer: Any, sight: "Sight | None", limit: int | None, progress: ReportActivity
+    ) -> None:
+        self._sight, self._limit, self._progress = sight, limit, progress
         self._kind, self._overlong = spec.algorithm.row_kind, spec.data.overlong
         self._spec, self._tokenizer = spec, tokenizer
         self.warnings: list[str] = []
         self._settings = [self._kind, limit, self._overlong, spec.data.bad_rows, bool(spec.agent)]
         self._versions = [
             _describe(tokenizer),
+            sight and sight.description,
             *(path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))),
         ]
         room = (
@@ -107,7 +136,7 @@ class _Tokenizing:
     def dataset(self, rows: Rows, field: str) -> Dataset:
         def fill(folder: Path) -> None:
             counts = dict.fromkeys(("rows", "bad", "dropped", "truncated"), 0)
-            encoder = Encoder(self._tokenizer)
+            encoder = Encoder(self._tokenizer, self._sight)
             write_dataset(folder, self._examples(rows, encoder, counts), counts, encoder.notes)
             if not counts["rows"] and not counts["dropped"]:  # before it is cached, since the cache keeps no causes
                 raise DataError(f"{field}: no row is left: all are bad. The first is {rows.first_bad}")
@@ -116,9 +145,10 @@ class _Tokenizing:
         folder = cached_folder(key, fill, self._progress)
         dataset = Dataset(folder, dataset_fingerprint(self._spec, rows, Dataset(folder).counts))
         if not dataset:
+            fix = ": images are never cut" if rows.first_with_image else ", or set data.overlong: truncate"
             raise DataError(
                 f"{field}: no row is left: {dataset.counts['dropped']} are longer than {self._limit_in_words}, and "
-                f"{dataset.counts['bad']} are bad. Raise the limit, or set data.overlong: truncate."
+                f"{dataset.counts['bad']} are bad. Raise the limit{fix}."
             )
         for name in ("dropped", "truncated"):
             if dataset.counts[name]:
@@ -130,7 +160,7 @@ class _Tokenizing:
 
     def _examples(self, rows: Rows, encoder: Encoder, counts: dict[str, int]) -> Iterator[Example]:
         for row in rows:
-            if row.id % 1000 == 0:
+            if row.id % (IMAGE_ROWS_AT_ONCE if self._sight else 1000) == 0:
                 self._progress(f"tokenizing {row.where}")
             if self._overlong == "drop" and self._is_far_too_long(row):
                 counts["dropped"] += 1
@@ -148,11 +178,15 @@ class _Tokenizing:
                         f"{row.where}: has {length} tokens, over {self._limit_in_words}. "
                         "Shorten it, or set data.overlong to drop or truncate."
                     )
-                counts["dropped" if self._overlong == "drop" else "truncated"] += 1
-                if self._overlong == "drop":
+                sequences = () if self._overlong == "drop" else encoder.shorten(sequences, self._limit)
+                counts["truncated" if sequences else "dropped"] += 1
+                if not sequences:
                     continue
-                sequences = encoder.shorten(sequences, self._limit)
+                if len(kept := sequences[0].images) < len(row.images):
+                    row = replace(row, images=kept, image_places=row.image_places[: len(kept)])
             counts["rows"] += 1
+            if row.images:
+                counts["images"] = counts.get("images", 0) + len(row.images)
             yield Example(row, sequences)
         counts["bad"] = rows.counts["bad"]
 

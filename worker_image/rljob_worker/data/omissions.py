@@ -7,12 +7,13 @@ from typing import Any
 
 from rljob_worker.core.records import Row
 from rljob_worker.data.conversations import LOSS_FLAGS, as_plain_text, is_request
+from rljob_worker.data.image_places import without_image_columns
 from rljob_worker.data.tools import function_of
-from rljob_worker.data.values import as_flag, by_lower_case, structured
+from rljob_worker.data.values import IMAGE_PLACE, as_flag, by_lower_case, structured
 
 _OTHER_TEMPLATE = "Set data.chatTemplate to one that keeps it."
 # Templates rewrite these, and the space around them.
-_TAGS = re.compile(r"</?\|?\w+\|?>|\[/?[A-Z_]+\]")
+_TAGS = re.compile(rf"</?\|?\w+\|?>|\[/?[A-Z_]+\]|{IMAGE_PLACE}")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 _BOOKKEEPING = {"role", "content", "tool_calls", "id", "tool_call_id", *LOSS_FLAGS}
 # Columns that are meant for the model, or for its loss, whatever they hold.
@@ -28,7 +29,8 @@ _PROSE = re.compile(r"\S\s+\S+\s+\S|[^\W\x00-\u2e7f]{8}")  # three words, or as 
 def unused_columns(row: Row, replies: list[Any]) -> Iterator[str]:
     """With no replies the algorithm samples, and columns are there for the rewards."""
     seen = ["".join(_texts([row.prompt, reply])) for reply in replies or [None]]
-    for name, cell in by_lower_case(row.columns).items():
+    seen = [text.replace("<image>", "") for text in seen] if row.images else seen
+    for name, cell in by_lower_case(without_image_columns(row)).items():
         if replies and name in _LOSS_COLUMNS and cell not in (None, "") and not as_flag(cell):
             yield name
         elif name in _INPUTS or (replies and name not in _FOR_THE_TEMPLATE):
@@ -39,9 +41,8 @@ def unused_columns(row: Row, replies: list[Any]) -> Iterator[str]:
             value = structured(cell)
             value = value["messages"] if is_request(value) else value
             value = list(map(structured, value)) if isinstance(value, list) else value
-            pieces = (
-                piece for piece in _texts(value) if _PROSE.search(piece) or (name in _INPUTS and not _is_talk(value))
-            )
+            texts = (text.replace("<image>", "") if row.images else text for text in _texts(value))
+            pieces = (piece for piece in texts if _PROSE.search(piece) or (name in _INPUTS and not _is_talk(value)))
             if any(all(piece.strip() not in text for text in seen) for piece in pieces):
                 yield name
 

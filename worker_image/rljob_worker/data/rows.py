@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 import tempfile
 from collections import Counter
@@ -11,10 +12,12 @@ from typing import Any
 
 from rljob_api.spec import RLJobSpec
 from rljob_api.spec.agent import AgentSpec
-from rljob_worker.core.records import Row
+from rljob_worker.core.records import Image, Row
 from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.environments import check_environment
+from rljob_worker.data.image_files import ImageStore, Surroundings, upright_size
+from rljob_worker.data.image_places import RowImages, image_name
 from rljob_worker.data.notes import Notes
 from rljob_worker.data.omissions import unused_columns
 from rljob_worker.data.problems import BadRow, DataError
@@ -26,6 +29,7 @@ from rljob_worker.data.values import as_flag, by_lower_case
 log = logging.getLogger(__name__)
 
 ReportActivity = Callable[[str], None]
+IMAGE_ROWS_AT_ONCE = 50  # between signs of life
 _MAX_WARNINGS = 5
 _MAX_COLUMNS = 1000
 _FILE_NAME = re.compile(r"\S+\.(txt|md|jinja2?|j2|prompt)")
@@ -42,6 +46,7 @@ class Rows:
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
         self.first_without_tests: str | None = None
+        self.first_with_image: str | None = None
         self.first_bad: str | None = None
         self.notes, self._kind = Notes(), spec.algorithm.row_kind
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
@@ -50,6 +55,8 @@ class Rows:
         self._reads_tests = any(reward.type == "code" for reward in spec.rewards)
         self._columns: dict[str, None] = {}
         self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
+        self._image_file = tempfile.TemporaryFile(prefix="rljob-images-")  # noqa: SIM115
+        self._images = ImageStore(self._image_file)
         self._meaning, self._content = hashlib.sha256(), hashlib.sha256()
         for source in sources:
             self._read(source, spec, progress)
@@ -68,10 +75,22 @@ class Rows:
         self._file.seek(0)
         for line in self._file:
             fields = json.loads(line)
-            yield Row(**fields | {"columns": self._columns | fields["columns"]})
+            yield stored_row(fields | {"columns": self._columns | fields["columns"]}, self._image_file.fileno())
+
+    def with_whole_images(self) -> Iterator[Row]:
+        """Reading checks only an image's header. A job decodes it when it tokenizes, since that is cached."""
+        for row in self:
+            try:
+                for place, image in enumerate(row.images, 1):
+                    upright_size(image, image_name(place, len(row.images)))
+            except BadRow as problem:
+                self.reject(row.where, problem)
+            else:
+                yield row
 
     def close(self) -> None:
         self._file.close()
+        self._image_file.close()
 
     def reject(self, where: str, problem: BadRow) -> None:
         """Follows data.badRows."""
@@ -93,11 +112,12 @@ class Rows:
                 f"{source.field}.split: one file has no splits, so all of it is read. Remove it, or use limit."
             )
         for index, (where, record) in enumerate(source.records()):
-            if index % 1000 == 0:
+            if index % (IMAGE_ROWS_AT_ONCE if self.first_with_image else 1000) == 0:
                 progress(f"reading {where}")
             try:
                 self.notes.at(where)
-                row = shapes.understand(record, self.counts["rows"], source.name, where)
+                images = None if spec.data.ignore_images else RowImages(Surroundings(source, where))
+                row = shapes.understand(record, self.counts["rows"], source.name, where, images)
                 if spec.agent:
                     self._check_for_agent(row, spec.agent)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):
@@ -136,21 +156,28 @@ class Rows:
             self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
 
     def _add(self, row: Row) -> None:
-        line = _encoded(vars(row))
+        line = _encoded(vars(row) | {"images": list(map(self._images.add, row.images))})
         if self._reads_tests and code_tests(row.columns) is None:
             self.counts["without_tests"] += 1
             self.first_without_tests = self.first_without_tests or row.where
         self._file.write(line)
-        self._content.update(line)
+        self._content.update(line + b"".join(image.digest for image in row.images))
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
         self._note_doubts(row)
         if len(self._columns) < _MAX_COLUMNS:
             self._columns.update(dict.fromkeys(row.columns))
         self.counts["rows"] += 1
         self.counts["verbatim"] += row.verbatim
+        self.first_with_image = self.first_with_image or (row.where if row.images else None)
         if row.answer is None:
             self.counts["without_answer"] += 1
             self.first_without_answer = self.first_without_answer or row.where
+
+
+def stored_row(fields: dict[str, Any], image_file: int) -> Row:
+    """Its `images` are each a start and a size in that file."""
+    images = tuple(Image(os.pread(image_file, size, start)) for start, size in fields["images"])
+    return Row(**fields | {"images": images, "image_places": tuple(map(tuple, fields["image_places"]))})
 
 
 def check_answers(rows: Rows, spec: RLJobSpec) -> None:
@@ -185,9 +212,13 @@ def _turn_as_written(turn: Any) -> Any:
     return turn
 
 
+def _as_text(binary: bytes) -> str:
+    return binary.decode(errors="replace")
+
+
 def _encoded(value: Any) -> bytes:
     try:
-        return f"{json.dumps(value, ensure_ascii=False, allow_nan=False)}\n".encode()
+        return f"{json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_text)}\n".encode()
     except UnicodeEncodeError:
         raise BadRow("is not UTF-8 text. Save the file as UTF-8 (in a spreadsheet: CSV UTF-8).") from None
     except ValueError:

@@ -11,18 +11,20 @@ from rljob_api.spec.data import TEMPLATE_PART, TEXT_COLUMNS, DataSpec
 from rljob_worker.core.records import Row, Text
 from rljob_worker.data import conversations
 from rljob_worker.data.column_names import COLUMN_NAMES, KNOWN_COLUMNS
-from rljob_worker.data.conversations import as_text_or_conversation, as_turns
+from rljob_worker.data.conversations import MarkImage, as_text_or_conversation, as_turns
+from rljob_worker.data.image_places import MARK, RowImages, without_image_columns
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.values import ArrowRecord, as_text, by_lower_case, look_up, structured
 
 _ANSWERS = COLUMN_NAMES["answer"]
+_REPLIES: dict[RowKind, tuple[str, ...]] = {"prompt": (), "completion": ("completion",), "pair": ("chosen", "rejected")}
 
 
 class _Cells:
     """A record's values under our names."""
 
-    def __init__(self, record: dict[str, Any], mapping: dict[str, str]) -> None:
-        self.record = record
+    def __init__(self, record: dict[str, Any], mapping: dict[str, str], mark: MarkImage) -> None:
+        self.record, self._mark = record, mark
         self.mapped = {ours: self.named(theirs, f"columns.{ours}") for ours, theirs in mapping.items()}
         claimed = {theirs.strip().lower() for theirs in mapping.values()}
         lowered = by_lower_case(record)
@@ -41,7 +43,7 @@ class _Cells:
     def get(self, ours: str) -> Text | None:
         name = self.name_of(ours)
         value = self.mapped[ours] if ours in self.mapped else self.free.get(name or "")
-        return None if value is None else as_text_or_conversation(value, f"`{name}`")
+        return None if value is None else as_text_or_conversation(value, f"`{name}`", self._mark)
 
     def text(self, name: str) -> str:
         return as_text(self.free.get(name, ""), f"`{name}`")
@@ -79,8 +81,10 @@ class Shapes:
     note: Callable[[str], None] = lambda doubt: None
     agent_opens: bool = False  # an environment or a program can write the prompt
 
-    def understand(self, record: dict[str, Any], number: int, source: str, where: str) -> Row:
-        cells = _Cells(record, self.mapping)
+    def understand(
+        self, record: dict[str, Any], number: int, source: str, where: str, images: RowImages | None = None
+    ) -> Row:
+        cells = _Cells(record, self.mapping, images.mark if images else None)
         parts = _Parts(_prompt(cells), cells.get("completion"), cells.get("chosen"), cells.get("rejected"))
         self._split_conversation(parts, cells)
         given = parts.prompt
@@ -97,7 +101,8 @@ class Shapes:
         )
         columns = record | cells.mapped
         answer, padded = cells.answer(), isinstance(record, ArrowRecord)
-        return Row(number, source, prompt, completion, chosen, rejected, answer, columns, verbatim, where, padded)
+        row = Row(number, source, prompt, completion, chosen, rejected, answer, columns, verbatim, where, padded)
+        return images.placed(row, record, self.mapping, _REPLIES[self.kind]) if images else row
 
     def _split_conversation(self, parts: _Parts, cells: _Cells) -> None:
         """A whole conversation beats a plain `prompt` column, which datasets keep beside it as a summary."""
@@ -150,6 +155,8 @@ class Shapes:
         text = TEMPLATE_PART.sub(fill, self.data.prompt_template or "")
         if not isinstance(prompt, list):
             return text
+        if not MARK.search(text):  # the turn keeps its images
+            text = "".join(mark[0] for mark in MARK.finditer(turns[last]["content"])) + text
         return [*turns[:last], turns[last] | {"content": text}, *turns[last + 1 :]]
 
     def _fill_in(self, parts: _Parts, cells: _Cells) -> None:
@@ -170,7 +177,7 @@ class Shapes:
             return ""
         if parts.prompt is None and not (self.kind == "pair" and not self.needs_prompt):
             raise cells.lacks("prompt")
-        for needed in {"prompt": (), "completion": ("completion",), "pair": ("chosen", "rejected")}[self.kind]:
+        for needed in _REPLIES[self.kind]:
             text = getattr(parts, needed)
             if text is None:
                 raise cells.lacks(needed)
@@ -230,14 +237,20 @@ def _like(prompt: Text, reply: Text | None) -> Text | None:
 
 def replies_of(row: Row, kind: RowKind) -> list[Text | None]:
     """What the algorithm trains on after the prompt."""
-    return {"prompt": [], "completion": [row.completion], "pair": [row.chosen, row.rejected]}[kind]
+    return [getattr(row, name) for name in _REPLIES[kind]]
 
 
 def as_understood(row: Row) -> dict[str, Any]:
     """What a row means, the same for every way of writing its file."""
     parts = {name: getattr(row, name) for name in ("prompt", "completion", "chosen", "rejected", "answer")}
     shown = {name: value for name, value in parts.items() if value is not None}
-    columns = {name: value for name, value in sorted(by_lower_case(row.columns).items()) if value not in (None, "")}
+    if row.images:
+        shown["images"] = [
+            {"sha256": image.digest.hex(), "in": name, "turn": turn, "at": offset}
+            for image, (name, turn, offset) in zip(row.images, row.image_places, strict=True)
+        ]
+    cells = by_lower_case(without_image_columns(row))
+    columns = {name: value for name, value in sorted(cells.items()) if value not in (None, "")}
     text = "\n".join(conversations.as_plain_text(part) for part in (row.prompt, row.completion) if part)
     used = {*TEXT_COLUMNS, *COLUMN_NAMES["messages"], next((name for name in _ANSWERS if name in columns), "answer")}
     used |= {name for name in columns.keys() & KNOWN_COLUMNS - set(_ANSWERS) if str(columns[name]) in text}

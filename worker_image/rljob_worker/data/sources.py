@@ -7,10 +7,11 @@ beside `test.jsonl`, and reads `part-10` before `part-2`.
 import errno
 import glob
 import os
+import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -48,18 +49,51 @@ class Source:
         path, split = self.spec.path.lower().removesuffix(".gz"), (self.spec.split or "train").lower()
         return path.endswith(SUFFIXES) and not re.search(r"[*?\[]", path) and split != "train" and split not in path
 
+    @property
+    def is_for_the_library(self) -> bool:
+        """Whether `datasets` loads it."""
+        on_hub = not self.spec.is_url and not self.spec.is_local and not os.path.exists(self._path)
+        return on_hub or self._is_saved or bool(self.spec.subset and os.path.isdir(self._path))
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it is in object storage."""
+        return self.spec.is_url and not self.spec.path.startswith(("http://", "https://"))
+
+    def read_beside(self, where: str, path: str, most: int) -> bytes:
+        """The first bytes of an object, from the folder of the stored file that `where` is in."""
+        import fsspec
+
+        system, _ = fsspec.core.url_to_fs(self.spec.path)
+        scheme, _, file = where.rpartition(", ")[0].partition("://")
+        address = f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(file), path))}"
+
+        def fetch() -> bytes | None:
+            with self._explained(), suppress(FileNotFoundError, IsADirectoryError):
+                return bytes(system.cat_file(address, 0, most))
+            return None
+
+        if (content := wait_out(fetch)) is None:
+            raise FileNotFoundError
+        return content
+
     def local_files(self, base: Path) -> list[str]:
         """The files that a job which runs in `base` reads, in order. Raises FileNotFoundError if there are none."""
         return self._files(_LocalFiles(base), os.path.expanduser(self.spec.path))
 
+    @property
+    def _path(self) -> str:
+        return self.spec.path if self.spec.is_url else os.path.expanduser(self.spec.path)
+
+    @property
+    def _is_saved(self) -> bool:
+        return any(Path(self._path, mark).is_file() for mark in _DATASETS_FOLDER_MARKS)
+
     def _records(self) -> Records:
-        path = self.spec.path if self.spec.is_url else os.path.expanduser(self.spec.path)
-        on_hub = not self.spec.is_url and not self.spec.is_local and not os.path.exists(path)
-        saved = any(Path(path, mark).is_file() for mark in _DATASETS_FOLDER_MARKS)
-        if on_hub or saved or (self.spec.subset and os.path.isdir(path)):
+        if self.is_for_the_library:
             from rljob_worker.data.library import read_with_datasets
 
-            yield from read_with_datasets(path, saved, self.spec, self.field, _SPLITS[self.role])
+            yield from read_with_datasets(self._path, self._is_saved, self.spec, self.field, _SPLITS[self.role])
             return
         if self.spec.subset or self.spec.revision:
             raise DataError(f"{self.field}: subset and revision are for hub datasets, not for files. Remove them.")
@@ -78,8 +112,7 @@ class Source:
             return wait_out(self._explained()(lambda: fetch(*arguments)))
 
         system, root = fetched(fsspec.core.url_to_fs, self.spec.path)
-        is_web = self.spec.path.startswith(("http://", "https://"))
-        for file in [root] if is_web else fetched(self._files, _StoredFiles(system), root):
+        for file in fetched(self._files, _StoredFiles(system), root) if self.is_stored else [root]:
             with tempfile.TemporaryDirectory(prefix="rljob-download-") as folder:
                 fetched(system.get_file, file, f"{folder}/data")
                 yield from read_file(Path(folder, "data"), _without_secrets(system.unstrip_protocol(file)), headers)

@@ -15,7 +15,7 @@ from rljob_worker.core.records import Conversation, Row
 from rljob_worker.data.conversations import ALL_PARTS, with_parallel_calls
 from rljob_worker.data.problems import BadRow, DataError
 from rljob_worker.data.tools import AS_TEXT, Item, calls_of, function_of, tools_of, with_text_arguments, wrapped
-from rljob_worker.data.values import by_lower_case, structured
+from rljob_worker.data.values import IMAGE_PLACE, by_lower_case, structured
 
 # For conversations on a model that has no template.
 PLAIN_TEMPLATE = (
@@ -43,11 +43,18 @@ def job_template(data: DataSpec) -> str | None:
         ) from None
 
 
-class Template:
-    """`note` hears of whatever in a row cannot be given to it."""
+def _parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for index, piece in enumerate(content.split(IMAGE_PLACE)):
+        parts += [{"type": "image"}] * bool(index) + [{"type": "text", "text": piece}] * bool(piece)
+    return parts or [{"type": "text", "text": ""}]
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any], note: Note) -> None:
-        self._tokenizer, self._note = tokenizer, note
+
+class Template:
+    """`note` hears of whatever in a row cannot be given to it. With `in_parts`, each content is a list of parts."""
+
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any], note: Note, in_parts: bool = False) -> None:
+        self._tokenizer, self._note, self._in_parts = tokenizer, note, in_parts
         self._arguments = arguments | ({} if tokenizer.chat_template else {"chat_template": PLAIN_TEMPLATE})
         self._check_names(arguments, "data.chatTemplateArgs")
 
@@ -72,6 +79,8 @@ class Template:
         return [self._message(message, row) for message in messages]
 
     def render(self, messages: Conversation, arguments: dict[str, Any], **mode: bool) -> str:
+        if self._in_parts:
+            messages = [message | {"content": _parts(message["content"])} for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(messages, **arguments | mode | {"tokenize": False}))
         except jinja2.TemplateSyntaxError as error:

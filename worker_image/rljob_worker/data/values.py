@@ -4,9 +4,15 @@ import ast
 import json
 import math
 import os
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from rljob_worker.data.problems import BadRow
+
+# Unicode keeps these for a program's own use. The text on the two sides of a seam is tokenized apart.
+SEAM, IMAGE_PLACE = "\ufdd0", "\ufdd1"
+# In a row's columns, an object with this key stands for the row's image of that number.
+IMAGE_KEY = "rljob_image"
 
 
 class ArrowRecord(dict[str, Any]):
@@ -26,7 +32,7 @@ class TypedNumber(float):
 
 
 def plain(value: Any) -> Any:
-    """A value from Arrow as one that JSON can hold. NaN is how pandas writes an empty cell."""
+    """A value from Arrow as one that JSON can hold, or bytes that are no text. NaN is pandas' empty cell."""
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -34,7 +40,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return value
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
@@ -60,6 +69,27 @@ def without_nulls(value: Any, keep: tuple[str, ...] = ()) -> Any:
     return [without_nulls(item, keep) for item in value] if isinstance(value, list) else value
 
 
+def with_images(value: Any, images: Sequence[Any]) -> Any:
+    """With these in place of the references to a row's images."""
+    if isinstance(value, dict) and IMAGE_KEY in value:
+        return images[value[IMAGE_KEY]] if value[IMAGE_KEY] < len(images) else None
+    if isinstance(value, dict):
+        return {key: with_images(item, images) for key, item in value.items()}
+    return [with_images(item, images) for item in value] if isinstance(value, list) else value
+
+
+def with_places(text: Any, name: str, places: Sequence[Sequence[Any]], join: Callable[[list[str]], Any]) -> Any:
+    """Each turn's content is cut where the row has an image in it, and `join` makes the new one of the pieces."""
+
+    def content(whole: str, index: int) -> Any:
+        cuts = [offset for part, turn, offset in places if (part, turn) == (name, index)]
+        return join([whole[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)])
+
+    if isinstance(text, str):
+        return content(text, 0)
+    return [turn | {"content": content(turn["content"], index)} for index, turn in enumerate(text)]
+
+
 def as_flag(value: Any) -> bool | None:
     """True or false, also as a table spells them. None for anything else."""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
@@ -70,6 +100,8 @@ def as_flag(value: Any) -> bool | None:
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
     if isinstance(value, TypedNumber):
         return value.text
     if isinstance(value, bool):

@@ -1,18 +1,16 @@
 """A vision-language model's processor: from image files to the tensors that its forward takes."""
 
-import io
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import PIL.Image
-import PIL.ImageOps
 import transformers
 from torch import Tensor
 
 from rljob_api.errors import UserError
+from rljob_worker.core.pictures import open_image
 from rljob_worker.core.records import Image
 from rljob_worker.modeling.loading import explained, load_config
 
@@ -43,18 +41,6 @@ def _without_video(kind: Any) -> Any:
     if parts == kind.get_attributes():
         return kind
     return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts), "__module__": kind.__module__})
-
-
-def open_image(image: Image) -> PIL.Image.Image:
-    """Upright and in RGB, with white behind whatever is transparent."""
-    opened = PIL.Image.open(io.BytesIO(image.data))
-    PIL.ImageOps.exif_transpose(opened, in_place=True)
-    if opened.mode.startswith("I;16"):  # converting would clip it to white
-        return PIL.Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)).convert("RGB")
-    if opened.has_transparency_data:
-        white = PIL.Image.new("RGBA", opened.size, "white")
-        return PIL.Image.alpha_composite(white, opened.convert("RGBA")).convert("RGB")
-    return opened.convert("RGB")
 
 
 def processed(processor: Any, pictures: Sequence[PIL.Image.Image], **options: Any) -> Any:

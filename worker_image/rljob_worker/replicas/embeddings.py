@@ -45,6 +45,5 @@ def _tokens_from(first: int, data: Data, ranks: Ranks, reporter: Reporter) -> It
     for dataset in (data.train, *data.eval.values()):
         for index in range(ranks.rank, len(dataset), ranks.size):
             reporter.progress("checking the rows' tokens")
-            example = dataset[index]
-            if (highest := max(max(sequence.ids) for sequence in example.sequences)) >= first:
-                yield example.row.where, highest
+            if (highest := max(int(ids.max()) for ids, _ in dataset.arrays(index))) >= first:
+                yield dataset.row(index).where, highest

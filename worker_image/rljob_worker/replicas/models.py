@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
 from rljob_api.allocation import Call
 from rljob_api.dimensions import Dimensions
 from rljob_api.errors import UserError
+from rljob_api.images import check_sight, sees_images
 from rljob_api.memory import keeps_whole, micro_batch_tokens, token_budget
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJobSpec
@@ -48,9 +49,19 @@ class Models:
         }
 
     @classmethod
-    def load(cls, spec: RLJobSpec, plan: Plan, sources: ModelSources, ranks: Ranks, reporter: Reporter) -> Self:
+    def load(
+        cls,
+        spec: RLJobSpec,
+        plan: Plan,
+        sources: ModelSources,
+        ranks: Ranks,
+        reporter: Reporter,
+        has_images: bool = False,
+    ) -> Self:
         # Every name is looked up before any weights are, so that a misspelt one fails without a long download.
         sizes = {replica.name: found for replica in plan.replicas if (found := _sizes_of(replica, sources))}
+        for replica in filter(sees_images, plan.replicas if has_images else ()):
+            check_sight(replica.field, _config_of(replica, sources), "a row")
         # Every rank must split a batch alike, so the smallest GPU counts.
         memory = min(ranks.all_gather(gpu_bytes(ranks.device) or 0)) or None
         known = len(sizes) == len(plan.replicas)
@@ -64,6 +75,7 @@ class Models:
             head, temperature = _head(spec, replica), spec.sampling.temperature or 1.0
             whole = known and keeps_whole(replica, sizes[replica.name], memory)
             config = EngineConfig(replica, folder, head, tokens, spec.seed, temperature, whole, reporter.progress)
+            config = replace(config, sees_images=has_images and sees_images(replica))
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
             if replica.trained and not can_pack(engine.model_config):
                 kind = engine.model_config.model_type
@@ -124,9 +136,13 @@ class Models:
             engine.offload()
 
 
-def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:
+def _config_of(replica: Replica, sources: ModelSources) -> dict[str, Any]:
     folder = sources.fetch(replica.model, replica.field, weights=False)
-    return Dimensions.read(load_config(folder, replica.model.trust_remote_code).to_dict())
+    return dict(load_config(folder, replica.model.trust_remote_code).to_dict())
+
+
+def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:
+    return Dimensions.read(_config_of(replica, sources))
 
 
 def _head(spec: RLJobSpec, replica: Replica) -> Head:

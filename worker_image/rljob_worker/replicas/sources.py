@@ -13,6 +13,7 @@ from rljob_worker.engines.rehearsal import write_stand_in
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.record import MODEL, read_record
 from rljob_worker.output.store import Store, usable
+from rljob_worker.replicas.processor_args import with_processor_args
 from rljob_worker.runtime.downloads import downloading
 from rljob_worker.runtime.hub import from_hub, is_on_hub
 from rljob_worker.runtime.ranks import Ranks
@@ -50,6 +51,7 @@ class ModelSources:
                 folder = self._locate(pinned, field, weights)
                 _check(folder, source, field, weights)
                 folder = self._stand_in(folder, source, field) if self._spec.rehearsal else folder
+                folder = self._with_processor_args(folder, source, weights)
         folder = ranks.all_gather(folder)[ranks.rank - ranks.local_rank]
         assert folder
         return folder
@@ -80,6 +82,13 @@ class ModelSources:
         generation = plan.generation if _identity(source) == _identity(spec.models.actor) else None
         target = self._scratch_folder(f"stand-in for {_identity(source)}")
         return write_stand_in(folder, target, field, layouts, spec.seed, source.trust_remote_code, generation)
+
+    def _with_processor_args(self, folder: Path, source: ModelSource, weights: bool) -> Path:
+        arguments, models = self._spec.data.processor_args, self._spec.models
+        if not arguments or _identity(source) not in map(_identity, (models.actor, models.resolved("reference"))):
+            return folder
+        view = self._scratch_folder(f"view of {_identity(source)}, {weights}") / folder.name
+        return with_processor_args(folder, view, arguments, source.trust_remote_code)
 
     def _scratch_folder(self, key: str) -> Path:
         return Path(self._assignment.scratch, "models", hashlib.sha256(key.encode()).hexdigest()[:16])

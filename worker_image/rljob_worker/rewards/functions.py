@@ -53,6 +53,10 @@ class UserFunction:
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
     async def __call__(self, row: dict[str, Any], samples: list[dict[str, Any]]) -> list[Grade]:
+        if row["images"]:
+            from rljob_worker.rewards.images import with_pictures  # here, so that others start without Pillow
+
+            row = with_pictures(row)
         if self.per_completion:
             grades = [grade_of(await self._call(self._offered(row, [sample], {}))) for sample in samples]
         else:

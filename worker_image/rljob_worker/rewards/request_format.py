@@ -1,4 +1,4 @@
-"""What is sent to a reward process, as MessagePack: texts unescaped, and token ids as 32-bit integers.
+"""What is sent to a reward process, as MessagePack: texts and images unescaped, and token ids as 32-bit integers.
 
 The rest is JSON within it, since a row may hold a number of more than 64 bits.
 """
@@ -28,7 +28,9 @@ def pack_request(fields: dict[str, Any], samples: Sequence["Sample"], with_ids: 
         for sample in samples
     ]
     packer = msgpack.Packer(autoreset=False, unicode_errors="surrogatepass")
-    packer.pack([json.dumps(fields), described])
+    row = fields.get("row") or {}
+    images = [image.data for image in row.get("images", ())]
+    packer.pack([json.dumps(fields | ({"row": row | {"images": []}} if images else {})), described, images])
     return memoryview(packer.getbuffer())
 
 
@@ -40,8 +42,9 @@ def read_requests(descriptor: int) -> Iterator[dict[str, Any]]:
     # Unbuffered, or a read would wait for more than the request.
     with open(descriptor, "rb", buffering=0) as pipe:
         unpacker = msgpack.Unpacker(pipe, read_size=_PIPE_BYTES, max_buffer_size=0, unicode_errors="surrogatepass")
-        for fields, samples in unpacker:
+        for fields, samples, images in unpacker:
             for sample in samples:
                 sample["token_ids"] = memoryview(sample["token_ids"]).cast("i").tolist()
                 sample["episode"] = json.loads(sample["episode"])
-            yield json.loads(fields) | {"samples": samples}
+            request = json.loads(fields) | {"samples": samples}
+            yield request | ({"row": request["row"] | {"images": images}} if images else {})

@@ -1,6 +1,7 @@
 """The `http` reward: posts a prompt's completions to a service."""
 
 import asyncio
+import base64
 import json
 import os
 import random
@@ -10,7 +11,9 @@ from typing import Any
 import aiohttp
 
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.core.records import Row, Sample
+from rljob_worker.core.pictures import header_of
+from rljob_worker.core.records import Image, Row, Sample
+from rljob_worker.data.values import with_images
 from rljob_worker.rewards.grade import Grade, Misuse, grades_of
 from rljob_worker.rewards.pool import CONCURRENT_REQUESTS
 from rljob_worker.runtime.outages import may_pass
@@ -28,6 +31,10 @@ class _TryAgain(Exception):
     def __init__(self, cause: str, after: str = "") -> None:
         super().__init__(cause)
         self.seconds = float(after) if after.isdecimal() else 0.0
+
+
+def _as_url(image: Image) -> str:
+    return f"data:{header_of(image).get_format_mimetype()};base64,{base64.b64encode(image.data).decode()}"
 
 
 class RewardService:
@@ -48,6 +55,9 @@ class RewardService:
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         texts = [sample.text for sample in samples]
         body = {"prompt": row.prompt, "completions": texts, "answer": row.answer, "columns": row.columns}
+        if row.images:
+            body["images"] = list(map(_as_url, row.images))
+            body["columns"] = with_images(row.columns, range(len(row.images)))
         if episodes := [sample.episode for sample in samples if sample.episode]:
             body["messages"] = [episode.prompt + episode.unmarked for episode in episodes]
         attempt = 0

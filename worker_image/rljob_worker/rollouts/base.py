@@ -32,6 +32,7 @@ class RolloutsConfig:
     rules: Rules
     schedule: Schedule
     weights: Callable[..., Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
+    has_images: bool = False
 
 
 class Rollouts(Protocol):

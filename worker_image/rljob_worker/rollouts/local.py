@@ -56,7 +56,7 @@ class LocalBuiltin:
         self._may_keep = resident_bytes(
             config.spec, make_plan(config.spec), _sizes(config), gpu_bytes(config.ranks.device)
         )
-        self._decoder = create_decoder(config.spec, config.folder, config.ranks.device, tensor_group)
+        self._decoder = create_decoder(config.spec, config.folder, config.ranks.device, tensor_group, config.has_images)
         self._on_step = partial(config.reporter.progress, "generating")
         # Always gloo, so that waiting for a tool never holds a GPU.
         self._control = dist.new_subgroups(size, timeout=TIMEOUT, backend="gloo")[0] if size > 1 else None

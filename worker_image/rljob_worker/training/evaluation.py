@@ -21,6 +21,7 @@ from rljob_worker.training.trainer import Trainer
 
 _MIN_CHUNK_ROWS = 64
 _REHEARSAL_ROWS = 4
+_ROWS_WITH_THUMBNAILS = 64  # of each source
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:
@@ -120,7 +121,9 @@ class RewardEvaluation(Evaluation):
         with self.context.stats.scope(source):
             self._record(groups, self._samples)
         return [
-            {**line, "answer": group.example.row.answer} for group in groups for line in self.scoring.lines(step, group)
+            {**line, "answer": group.example.row.answer}
+            for group in groups
+            for line in self.scoring.lines(step, group, group.example.row.id < _ROWS_WITH_THUMBNAILS)
         ]
 
     def _record(self, groups: list[Group], samples: int) -> None:

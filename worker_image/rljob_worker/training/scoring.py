@@ -5,13 +5,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from rljob_api.images import MAX_THUMBNAIL_BYTES
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.core.records import Episode, Group, Sample
+from rljob_worker.core.pictures import thumbnail
+from rljob_worker.core.records import Episode, Group, Image, Sample
 from rljob_worker.replicas.models import Models
 from rljob_worker.rewards.model import score_with_models
 from rljob_worker.rewards.total import total_reward
 from rljob_worker.training.context import Context
 from rljob_worker.training.episode_metrics import record_episodes
+
+_MAX_THUMBNAILS = 4
+
+
+def image_fields(images: Sequence[Image], with_thumbnails: bool) -> dict[str, Any]:
+    shown = images[:_MAX_THUMBNAILS] if with_thumbnails else ()
+    thumbnails = [thumbnail(image, MAX_THUMBNAIL_BYTES // len(shown)) for image in shown]
+    return ({"images": len(images)} if images else {}) | ({"thumbnails": thumbnails} if thumbnails else {})
 
 
 def episode_fields(episode: Episode) -> dict[str, Any]:
@@ -52,8 +62,8 @@ class Scoring:
         stats.mean("completion_length", lengths)
         stats.mean("truncated_share", [sample.truncated for sample in samples])
 
-    def lines(self, step: int, group: Group) -> list[dict[str, Any]]:
-        """The group's samples as lines of samples.jsonl."""
+    def lines(self, step: int, group: Group, with_thumbnails: bool = True) -> list[dict[str, Any]]:
+        """The group's samples as lines of samples.jsonl. Only the first has thumbnails."""
         row = group.example.row
         return [
             {
@@ -69,8 +79,9 @@ class Scoring:
                 "group_size": len(group.samples),
                 "versions": [int(sample.versions.min()), int(sample.versions.max())] if sample.length else [],
                 **(episode_fields(sample.episode) if sample.episode else {}),
+                **image_fields(row.images, with_thumbnails and index == 0),
             }
-            for sample in group.samples
+            for index, sample in enumerate(group.samples)
         ]
 
     @cached_property

@@ -68,7 +68,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
 
-        models = Models.load(spec, plan, sources, ranks, reporter)
+        models = Models.load(spec, plan, sources, ranks, reporter, data.has_images)
         lineage = Lineage(survey(spec, plan, sources, data, code, ranks, reporter), plan, output, reporter)
         trainer = Trainer(context, algorithm, models)
         divided = needs_only_share(algorithm) and models.has("actor_train")
@@ -76,7 +76,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         feed: Feed = DataFeed(context, data.train, schedule, dealer)
         evaluation: Evaluation = LossEvaluation(context, data.eval, trainer, dealer)
         if plan.generation:
-            own = folder, sampling, rules, schedule, models.actor_weights
+            own = folder, sampling, rules, schedule, models.actor_weights, data.has_images
             config = RolloutsConfig(spec, plan.generation, assignment, ranks, reporter, *own)
             rollouts = stack.enter_context(closing(create_rollouts(config)))
             scoring = Scoring(context, models)
@@ -87,7 +87,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         write_model = None
         if ranks.is_first and spec.algorithm.trains:
             end_tokens = sampling.stop_token_ids if plan.generation else _end_tokens(spec, data.train, tokenizer)
-            write_model = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn).write
+            write_model = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn, data.has_images).write
 
         def export(name: str) -> None:
             output.export(name, models.actor_weights(), write_model)

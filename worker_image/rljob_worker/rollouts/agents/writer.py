@@ -11,11 +11,9 @@ from rljob_worker.core.records import Conversation, Row
 from rljob_worker.data.encoding import FORMAT_KEY, leading_token
 from rljob_worker.data.problems import BadRow
 from rljob_worker.data.template import Template
-from rljob_worker.data.values import common_length
+from rljob_worker.data.values import SEAM, common_length
 from rljob_worker.rollouts.agents.call_formats import Tools, call
 
-# The text on its two sides is tokenized apart. Unicode keeps it for a program's own use.
-_SEAM = "\ufdd0"
 _MARKER = "TurnEndsHere"
 _NO_ROW = Row(0, "", "")
 
@@ -50,7 +48,7 @@ class Writer:
     def opening(self, messages: Conversation, tools: Tools, authored: Conversation) -> array:
         """`authored` is the start that the job's author wrote, which alone may spell control tokens."""
         starts = [message["content"] for message in authored] + [""] * len(messages)
-        first, *rest = self.render(list(map(self._defused, messages, starts)), tools).split(_SEAM)
+        first, *rest = self.render(list(map(self._defused, messages, starts)), tools).split(SEAM)
         ids = self._encode(first)
         bos = [self._bos] if self._bos is not None and ids[:1] != [self._bos] else []
         return array("i", bos + ids) + self._continued(self._anchor, rest)
@@ -73,9 +71,9 @@ class Writer:
         )
         end = self._ends.search(after, 0, common_length(after, other))
         if end and last_token in self.end_tokens:
-            return self._continued(end[0], after[end.end() :].split(_SEAM))
+            return self._continued(end[0], after[end.end() :].split(SEAM))
         if after and not calls and last_token not in self.end_tokens:  # the template's own end is added
-            return self._continued(self._anchor, after.split(_SEAM))
+            return self._continued(self._anchor, after.split(SEAM))
         return None
 
     def _defused(self, message: dict[str, Any], authored: str) -> dict[str, Any]:
@@ -83,9 +81,9 @@ class Writer:
         if message["role"] == "assistant":
             return message
         kept = authored if message["content"].startswith(authored) else ""
-        defused = message | {"content": kept + self._mark_starts.sub(rf"\g<0>{_SEAM}", message["content"][len(kept) :])}
+        defused = message | {"content": kept + self._mark_starts.sub(rf"\g<0>{SEAM}", message["content"][len(kept) :])}
         return defused | {
-            key: self._mark_starts.sub(rf"\g<0>{_SEAM}", message[key]) for key in message.keys() & {"name"}
+            key: self._mark_starts.sub(rf"\g<0>{SEAM}", message[key]) for key in message.keys() & {"name"}
         }
 
     def _continued(self, anchor: str, pieces: list[str]) -> array:

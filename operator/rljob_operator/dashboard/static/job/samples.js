@@ -84,6 +84,19 @@ function Conversation({ line }) {
   return html`${turns}${line.problem && html`<p class="muted">Left out of training: ${asText(line.problem)}</p>`}`;
 }
 
+/** One of a group's lines has them. */
+function Images({ lines }) {
+  const line = lines.find((each) => Array.isArray(each.thumbnails)) ?? lines[0];
+  const shown = [line.thumbnails].flat().filter((url) => typeof url === "string" && url.startsWith("data:image/jpeg;base64,"));
+  const others = Number.isInteger(line.images) ? line.images - shown.length : 0;
+  if (!shown.length && others < 1) return null;
+  return html`
+    <div class="images">
+      ${shown.map((url, index) => html`<img src=${url} alt=${`Image ${index + 1} of the prompt`} />`)}
+      ${others > 0 && html`<small>${plural(others, "image")} not shown</small>`}
+    </div>`;
+}
+
 function Group({ lines, size, scale: [low, high] }) {
   const { prompt, source, row } = lines[0];
   const rewards = lines.map((line) => line.reward).filter(Number.isFinite);
@@ -94,6 +107,7 @@ function Group({ lines, size, scale: [low, high] }) {
     <section class="card group">
       <div class="prompt">
         <header><h3>Prompt</h3><small>${row != null && `${source} · row ${row}`}</small></header>
+        <${Images} lines=${lines} />
         <div class="text" tabindex="0"><${Text} value=${prompt} /></div>
         <footer>${whole ? "" : html`<strong>${part}</strong> · their `}mean reward ${number(mean)}</footer>
       </div>
