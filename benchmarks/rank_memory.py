@@ -1,26 +1,38 @@
-"""Peak memory of an fsdp rank as ranks are added. Linux only. Run: python -m benchmarks.rank_memory"""
+"""Peak memory of an fsdp rank: its weights as ranks are added, its activations with c, and its experts with e.
+
+Linux only. Run: python -m benchmarks.rank_memory [weights] [activations] [experts]
+"""
 
 import multiprocessing
 import os
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.process_memory import MIB, resident_bytes
+from rljob_api.allocation import parse_allocation
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_spec
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.records import Tokens
-from rljob_worker.engines.base import EngineConfig
+from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.create import create_engine
 from rljob_worker.runtime.ranks import Ranks
 
-ALLOCATIONS = {"d1": 1, "d2": 2, "m2": 2, "p2": 2, "d4": 4}
-MODEL = {
+WIDE = {
+    "model_type": "llama",
     "vocab_size": 4096,
     "hidden_size": 768,
     "intermediate_size": 2048,
@@ -28,49 +40,182 @@ MODEL = {
     "num_attention_heads": 12,
     "num_key_value_heads": 4,
 }
-TOKENS = 32  # so few that weights, gradients and AdamW's moments are nearly all of the memory
+# Llama 3's proportions, narrow enough for a CPU to attend over the long sequence.
+NARROW = WIDE | {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 896,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16384,
+}
+EXPERTS, EXPERT_WIDTH = 16, 704
+MIXTURE: dict[str, Any] = NARROW | {
+    "model_type": "qwen3_moe",
+    "hidden_size": 384,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": EXPERT_WIDTH,
+}
+SHORT = 32  # so few tokens that weights, gradients and AdamW's moments are nearly all of the memory
+LONG = 16_000
 
 
-def write_model(folder: Path) -> int:
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**MODEL))
+def write_model(folder: Path, settings: dict[str, Any]) -> int:
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**settings))
     model.save_pretrained(folder)
     return int(model.num_parameters())
 
 
-def peak_mebibytes(folder: Path, allocation: str, rank: int) -> float:
-    """What loading, two updates and an export add to a process that has only imported the code."""
-    torch.set_num_threads(1)
-    size = ALLOCATIONS[allocation]
-    ranks = Ranks.join(dist.FileStore(str(folder / f"{allocation}.store"), size), rank, size, rank)
+def engine_of(folder: Path, allocation: str, ranks: Ranks) -> Engine:
     sections = {"algorithm": {"name": "sft"}, "data": {"train": [{"path": "unused"}]}, "allocation": allocation}
     (actor,) = make_plan(parse_spec(sections | {"models": {"actor": {"path": str(folder)}}})).replicas
-    batch = Batch.of([[Tokens(list(range(TOKENS)), [False] + [True] * (TOKENS - 1))]] * 4)
-    before = resident_bytes("VmRSS")
-    engine = create_engine(EngineConfig(actor, folder, "language", TOKENS), ranks)
-    for _ in range(2):
-        engine.train_batch(batch, lambda _, outputs: -outputs.logprobs.sum(), 1e-5)
+    return create_engine(EngineConfig(actor, folder, "language", SHORT), ranks)
+
+
+def update(engine: Engine, tokens: int, sequences: int) -> None:
+    sequence = Tokens([position % 500 for position in range(tokens)], [False] + [True] * (tokens - 1))
+    batch = Batch.of([[sequence]] * sequences)
+    if not engine.train_batch(batch, lambda _, outputs: -outputs.logprobs.sum(), 1e-5).updated:
+        raise RuntimeError("training gave a gradient that is not finite")
+
+
+def stream(engine: Engine) -> None:
     if not all([weight.isfinite().all() for _, weight in engine.weights()]):  # noqa: C419 (every rank must drain it)
         raise RuntimeError("training gave weights that are not finite")
-    ranks.barrier()
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def weights_peak(folder: Path, allocation: str, ranks: Ranks) -> float:
+    """What loading, two updates and an export add to a process that has only imported the code."""
+    before = resident_bytes("VmRSS")
+    engine = engine_of(folder, allocation, ranks)
+    for _ in range(2):
+        update(engine, SHORT, 4)
+    stream(engine)
     return (resident_bytes("VmHWM") - before) / MIB
 
 
-def main() -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 16)  # so that glibc gives freed tensors back, as a GPU reuses them
+def activations_peak(folder: Path, allocation: str, ranks: Ranks) -> float:
+    """What an update on one long sequence adds to a process that has already made one on a short sequence."""
+    engine = engine_of(folder, allocation, ranks)
+    update(engine, SHORT, 1)
+    forget_peak()
+    before = resident_bytes("VmRSS")
+    update(engine, LONG, 1)
+    return (resident_bytes("VmHWM") - before) / MIB
+
+
+class ExpertCounter(TorchDispatchMode):
+    """The most experts in any stack of their weights, gradients or moments that an operation reads or makes."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.most = 0
+        self._shapes = [{MIXTURE["hidden_size"], width} for width in (EXPERT_WIDTH, 2 * EXPERT_WIDTH)]
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as operations on this rank's part
+        result = function(*args, **kwargs or {})
+        # An empty model's parameters are made and at once moved to the meta device, without a byte being written.
+        if function in (torch.ops.aten.empty.memory_format, torch.ops.aten.detach.default) or _is_meta(result):
+            return result
+        for each in tree_leaves((args, kwargs, result)):
+            is_real = type(each) in (torch.Tensor, torch.nn.Parameter) and not _is_meta(each)
+            if is_real and each.dim() == 3 and set(each.shape[1:]) in self._shapes:
+                self.most = max(self.most, len(each))
+        return result
+
+
+def _is_meta(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def experts_peaks(folder: Path, allocation: str, ranks: Ranks) -> dict[str, tuple[int, float]]:
+    """For each phase: the most experts held in one stack, and the process's peak above what it began with."""
+    peaks, before = {}, resident_bytes("VmRSS")
+
+    @contextmanager
+    def phase(name: str) -> Iterator[None]:
+        forget_peak()
+        with ExpertCounter() as counter:
+            yield
+        peaks[name] = counter.most, (resident_bytes("VmHWM") - before) / MIB
+
+    with phase("loading"):
+        engine = engine_of(folder, allocation, ranks)
+    with phase("training"):
+        for _ in range(2):
+            update(engine, SHORT, 4)
+    with phase("saving"):
+        dcp.save(engine.state(), checkpoint_id=folder / allocation)  # type: ignore[attr-defined]
+    with phase("resuming"):
+        dcp.load(state := engine.state(), checkpoint_id=folder / allocation)  # type: ignore[attr-defined]
+        engine.load_state(state)
+    with phase("streaming"):
+        stream(engine)
+    return peaks
+
+
+def on_rank(measure: Callable[..., Any], folder: Path, allocation: str, rank: int, size: int) -> Any:
+    torch.set_num_threads(1)
+    ranks = Ranks.join(dist.FileStore(str(folder / f"{allocation}.store"), size), rank, size, rank)
+    result = measure(folder, allocation, ranks)
+    ranks.barrier()
+    return result
+
+
+def by_rank(
+    measure: Callable[..., Any], settings: dict[str, Any], *allocations: str
+) -> Iterator[tuple[str, list[Any]]]:
+    """Each measurement has new processes."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.rank_memory", "transformers.models.llama.modeling_llama"])
     with tempfile.TemporaryDirectory() as name:
-        folder, peaks = Path(name), {}
         with ProcessPoolExecutor(1, context) as pool:
-            weights = pool.submit(write_model, folder).result()
-        print(f"Llama of {weights / 1e6:.0f}M weights: {16 * weights / MIB:.0f} MiB with gradients and moments")
-        for allocation, size in ALLOCATIONS.items():
+            weights = pool.submit(write_model, Path(name), settings).result()
+        kind = settings["model_type"]
+        print(f"\n{kind} of {weights / 1e6:.0f}M weights: {16 * weights / MIB:.0f} MiB with gradients and moments")
+        for allocation in allocations:
+            size = parse_allocation(allocation).trainer_devices
             with ProcessPoolExecutor(size, context) as pool:
-                peaks[allocation] = max(pool.map(peak_mebibytes, [folder] * size, [allocation] * size, range(size)))
-            ratio = peaks[allocation] / peaks["d1"]
-            print(f"{allocation}: peak {peaks[allocation]:.0f} MiB a rank, {ratio:.2f} of one device's", flush=True)
+                calls = [pool.submit(on_rank, measure, Path(name), allocation, rank, size) for rank in range(size)]
+                results = [call.result() for call in calls]
+            yield allocation, results
+
+
+def compare(what: str, measure: Callable[..., float], settings: dict[str, Any], *allocations: str) -> None:
+    peaks = {}
+    for allocation, results in by_rank(measure, settings, "d1", *allocations):
+        peak = peaks[allocation] = max(results)
+        print(f"{allocation}: {what} {peak:.0f} MiB a rank, {peak / peaks['d1']:.2f} of one device's", flush=True)
+
+
+def count_experts() -> None:
+    for allocation, results in by_rank(experts_peaks, MIXTURE, "d2", "d2e2"):
+        for phase in results[0]:
+            experts, peak = map(max, zip(*(result[phase] for result in results), strict=True))
+            print(f"{allocation}, {phase}: {experts} of a layer's {EXPERTS} experts, peak {peak:.0f} MiB", flush=True)
+
+
+PARTS: dict[str, Callable[[], None]] = {
+    "weights": lambda: compare("peak", weights_peak, WIDE, "d2", "m2", "p2", "d4"),
+    "activations": lambda: compare(f"{LONG:,} tokens take", activations_peak, NARROW, "c2"),
+    "experts": count_experts,
+}
+
+
+def main(*parts: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(1 << 16)  # so that glibc gives freed tensors back, as a GPU reuses them
+    for part in parts or PARTS:
+        PARTS[part]()
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -34,6 +34,22 @@ def test_dimensions_go_in_any_order_and_ones_may_be_left_out(order, sizes, use_t
 
 
 @pytest.mark.parametrize(
+    ("text", "written", "devices", "generator"),
+    [
+        ("d2c1e1", "d2m1p1", 2, "d2m1p1"),
+        ("c2", "d1m1p1c2", 2, "d2m1p1"),
+        ("e4d8", "d8m1p1e4", 8, "d8m1p1"),
+        ("d2c3m2p2e6", "d2m2p2c3e6", 24, "d12m2p1"),
+    ],
+)
+def test_c_takes_devices_and_e_none_and_the_generator_uses_them_as_d(text, written, devices, generator):
+    plan = make_plan(parse_job(grpo_with(f"allocation={text}")).spec)
+    layout = plan.replicas[0].layout
+    assert (str(layout), plan.trainer_devices, str(plan.generation.layout)) == (written, devices, generator)
+    assert parse_allocation(written).layout("actor_train") == layout
+
+
+@pytest.mark.parametrize(
     "text", ["sglang.d4m2p1+d8m1p1", "d8+sglang.d4m2", "sglang:d4t2+fsdp:d8", "fsdp:d8 + sglang:d4t2"]
 )
 def test_spellings_of_a_decoupled_allocation(text):
@@ -70,8 +86,12 @@ def test_the_trainers_side_may_be_per_call():
         ("actor_gen:d2", "actor_train has no layout"),
         ("*:d2,*:d2", "given twice"),
         ("actor_gen:d4,*:d2", "actor_gen takes 4, * takes 2"),
-        ("d2c2", "context parallelism"),
-        ("d2e2", "expert parallelism"),
+        ("c2c2", "context parallelism twice"),
+        ("e2", "`e2` has 1. Write d1m1p1, or d2m1p1e2."),
+        ("d3c2e4", "`d3c2e4` has 6. Write d3m1p1c2e3, or d4m1p1c2e4."),
+        ("vllm.d2c2m2+d1", "no context parallelism (`c`). In place of `d2c2m2`, write d4m2p1."),
+        ("actor_gen:d2e2,*:d2", "no expert parallelism (`e`). In place of `d2e2`, write d2m1p1."),
+        ("actor_train:c2,*:d4", "actor_train takes 2, * takes 4"),
         ("sglang:d2|fsdp:d2", "set generation.backend"),
         ("sglang[rollout]:d2+fsdp[actor]:d2", "brackets"),
         ("vlm.d1+d1", "Did you mean `vllm`"),

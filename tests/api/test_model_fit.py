@@ -7,6 +7,8 @@ import yaml
 
 from rljob.commands.plan import plan as plan_command
 from rljob_api.errors import ManifestError
+from rljob_api.plan import make_plan
+from rljob_api.validation import parse_spec
 from tests.support.manifests import grpo_with
 from tests.support.tiny import VOCABULARY, tiny_tokenizer
 
@@ -20,6 +22,9 @@ QWEN = {
     "vocab_size": VOCABULARY,
     "max_position_embeddings": 1024,
 }
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+DYNAMIC = {"rope_scaling": {"type": "dynamic"}}
+REPLAY, BALANCE = "algorithm.routingReplay=true", "models.actor.balancingCoefficient=0.01"
 
 
 @pytest.fixture(params=["--model-config", "a folder"])
@@ -47,10 +52,23 @@ def plan(request, tmp_path, capsys):
         ({}, ["allocation=vllm.m32+d1"], r"num_attention_heads is 16.*one of: 1, 2, 4, 8, 16\."),
         ({}, ["allocation=vllm.p8+d1"], "number of layers is 6"),
         ({}, ["algorithm.name=ppo", "allocation=critic_train:p4,*:d4"], "critic: its number of layers is 6"),
-        ({"model_type": "qwen3_moe"}, ["allocation=megatron:d2"], "megatron runs .* and this is qwen3_moe. Use fsdp"),
+        ({"model_type": "mixtral"}, ["allocation=megatron:d2"], "megatron runs .* and this is mixtral. Use fsdp"),
         ({"attention_bias": True}, ["allocation=megatron:d2"], "without attention_bias"),
         ({"rope_scaling": {"type": "dynamic"}}, ["allocation=megatron:d2"], "scale with the length"),
-        ({"model_type": "qwen3_moe"}, ["allocation=m2"], "built-in generator cannot split a qwen3_moe model"),
+        (DYNAMIC, ["allocation=m2"], "built-in generator cannot split a qwen3 model"),
+        ({}, ["allocation=c8m4"], r"16 attention heads, which c·m in d1m4p1c8 does not divide.*give it d2m4p1c4\."),
+        (DYNAMIC, ["allocation=d2c2"], r"cannot be split by c, since it does not run packed.*give it d4m1p1\."),
+        ({}, ["allocation=c2e2"], r"cannot be split by e, having no experts.*give it d1m1p1c2\."),
+        (MIXTURE, ["allocation=d4e4"], r"6 experts, which e in d4m1p1e4 does not divide.*give it d4m1p1e2\."),
+        ({}, ["allocation=megatron:c2"], "megatron has no context parallelism. Use fsdp, or d2m1p1 in place"),
+        (MIXTURE, ["allocation=deepspeed:d2e2"], "deepspeed has no expert parallelism. Use fsdp, or d2m1p1 in place"),
+        ({}, [REPLAY], "routingReplay: this qwen3 model has no experts"),
+        ({}, [BALANCE], "actor.balancingCoefficient: this qwen3 model has no experts"),
+        (MIXTURE | DYNAMIC, [REPLAY], "routingReplay: RLJob cannot follow this qwen3_moe model's choice"),
+        (MIXTURE, [REPLAY, "allocation=megatron:d2"], "routingReplay: megatron cannot replay. Use fsdp"),
+        (MIXTURE, [BALANCE, "allocation=megatron:d2"], "balancingCoefficient: megatron has no such loss"),
+        (MIXTURE, [BALANCE, "allocation=c2p2e2"], "balancingCoefficient: it needs .* Use d4m1p1e2, or remove it"),
+        ({}, ["models.actor.freezeVision=true"], "freezeVision: a qwen3 model has no vision tower"),
         ({"model_type": "gpt2"}, ["allocation=hf.d1+m2"], "gpt2 model cannot be split by m"),
         ({"model_type": "opt"}, ["allocation=p2"], "opt model cannot be split by p"),
         ({"model_type": "distilbert"}, [], "no causal language model"),
@@ -78,6 +96,28 @@ def test_what_cannot_run_is_refused(plan, config, overrides, message):
 )
 def test_what_can_run_is_accepted(plan, overrides):
     assert plan({}, *overrides) == []
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["allocation=d2c8m2e2", REPLAY],  # more ranks along c than key heads
+        ["allocation=d6e3", REPLAY, BALANCE],
+        ["allocation=megatron:d2e2"],
+    ],
+)
+def test_what_a_mixture_can_run_is_accepted(plan, overrides):
+    assert plan(MIXTURE, *overrides) == []
+
+
+def test_an_algorithm_that_does_not_generate_has_nothing_to_replay():
+    spec = {
+        "algorithm": {"name": "own:Algorithm", "calls": ["actor_train"], "routingReplay": True},
+        "models": {"actor": {"path": "some/model"}},
+        "data": {"train": [{"path": "rows.jsonl"}]},
+    }
+    with pytest.raises(ManifestError, match="routingReplay: own:Algorithm does not generate"):
+        make_plan(parse_spec(spec))
 
 
 def test_what_cannot_be_told_is_a_warning(plan):

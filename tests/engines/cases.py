@@ -31,6 +31,29 @@ SIZES = {
     "granitemoe": {**_EXPERTS, "embedding_multiplier": 3.0, "logits_scaling": 2.0},
     "gpt_oss": {**_EXPERTS, "sliding_window": 6},
     "mixtral": {"num_local_experts": 6},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 16,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 8,
+    },
+    "qwen3_5_text": {
+        "full_attention_interval": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma3_text": {"sliding_window": 6, "sliding_window_pattern": 2},
+    "granite": {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
 }
 
 

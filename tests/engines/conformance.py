@@ -46,7 +46,9 @@ def run_plainly(folder, head):
         {"params": [p for p in parameters.values() if p.dim() == 1], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(decay, LEARNING_RATE, (OPTIMIZER["beta1"], OPTIMIZER["beta2"]), OPTIMIZER["epsilon"])
-    run = Run([], [], [], {name: p.detach().clone() for name, p in parameters.items()}, parameters)
+    stored = {*parameters, *dict(model.named_buffers())}
+    start = {name: tensor.clone() for name, tensor in model.state_dict().items() if name in stored}
+    run = Run([], [], [], start, parameters)
     for groups in step_groups():
         parts = [_plain_outputs(model, head, sequence) for group in groups for sequence in group]
         outputs = Outputs(**{name: torch.cat([getattr(part, name) for part in parts]) for name in OUTPUT_NAMES})
@@ -141,7 +143,8 @@ def assert_same_training(run, plain, tolerance):
         for name in OUTPUT_NAMES:
             assert_close(getattr(outputs, name), getattr(expected, name), tolerance, f"{name} of step {step}")
     assert run.gradients.keys() == plain.gradients.keys()
-    for name, start in plain.start.items():
+    for name in plain.gradients:
+        start = plain.start[name]
         assert_close(run.gradients[name], plain.gradients[name], tolerance, f"gradient of {name}")
         # A weight without a real gradient, such as a key's bias, moves by rounding noise alone.
         if plain.gradients[name].norm() > 1e-6:

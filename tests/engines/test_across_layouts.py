@@ -2,8 +2,10 @@
 
 import pytest
 
+from rljob_api.errors import UserError
 from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import (
+    SIZES,
     Case,
     assert_close,
     assert_identical,
@@ -20,6 +22,10 @@ from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_model
 
 RANDOM = {"randomWeights": True}
+
+
+def mixtures(*allocations):
+    return [Case(text.rpartition(":")[0] or "fsdp", text, "qwen3_moe") for text in allocations]
 
 
 def relay(ranks, cases, folder, checkpoints):
@@ -48,15 +54,17 @@ def relay(ranks, cases, folder, checkpoints):
             ],
             marks=pytest.mark.slow,
         ),
+        pytest.param(mixtures("c2", "d2e2", "megatron:d2e2", "c2e2", "d2", "d2e2", "c2"), marks=pytest.mark.slow),
+        pytest.param(mixtures("d2c2", "d4e2", "megatron:d4e2", "d2c2e4", "c2m2e2", "d2c2"), marks=pytest.mark.slow),
     ],
-    ids=["torch", "all"],
+    ids=["torch", "all", "experts-on-two", "experts-on-four"],
 )
 def test_a_checkpoint_goes_on_in_any_other_layout_and_backend(tmp_path, cases):
     require(*(case.backend for case in cases))
-    folder = tiny_model(tmp_path / "model")
+    folder = tiny_model(tmp_path / "model", cases[0].architecture, **SIZES.get(cases[0].architecture, {}))
     unbroken, resumed = Case().engine(Ranks(), folder), Case().engine(Ranks(), folder)
     start = weights_of(unbroken)
-    run_ranks(2, relay, cases, folder, tmp_path)
+    run_ranks(cases[0].layout.devices, relay, cases, folder, tmp_path)
     restore(resumed, tmp_path / str(len(cases) - 1))
     for step in range(len(cases)):
         train(unbroken, step_groups()[step % 3])
@@ -84,3 +92,30 @@ def test_a_frozen_model_that_cannot_be_split_folds_m_and_p_into_d(tmp_path):
         assert_close(scores, score(Ranks(), "d1")[0], 1e-5)
         assert len(shares) == 2 and all(shares)
         assert sorted(shares[0] + shares[1]) == list(range(len(batch)))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_two_ranks_goes_on_in_four_and_back(tmp_path):
+    folder = tiny_model(tmp_path / "model", "qwen3_moe", **SIZES["qwen3_moe"])
+    cases, unbroken = mixtures("c2e2", "d2c2", "d2e2"), Case().engine(Ranks(), folder)
+    start = weights_of(unbroken)
+
+    def go_on(ranks, step):
+        engine = cases[step].engine(ranks, folder)
+        train(restore(engine, tmp_path / str(step - 1)) if step else engine, step_groups()[step])
+        save(engine, tmp_path / str(step))
+        return weights_of(engine)
+
+    for step, case in enumerate(cases):
+        weights = run_ranks(case.layout.devices, go_on, step)[-1]
+        train(unbroken, step_groups()[step])
+    for name, expected in unbroken.weights():
+        assert_close(weights[name] - start[name], expected - start[name], 1e-3, name)
+
+
+def test_a_dense_model_that_only_runs_forward_ignores_e_and_a_trained_one_is_refused(tmp_path):
+    folder, batch, case = tiny_model(tmp_path), batch_of(step_groups()[0]), Case("fsdp", "c2e2")
+    logprobs = run_ranks(2, lambda ranks: case.engine(ranks, folder, trained=False).forward(batch).logprobs)[1]
+    assert_close(logprobs, Case().engine(Ranks(), folder).forward(batch).logprobs, 1e-5)
+    with pytest.raises(UserError, match=r"cannot be split by e, having no experts.*give it d1m1p1c2\."):
+        case.engine(Ranks(), folder)

@@ -84,13 +84,18 @@ def model_folder(tmp_path_factory):
     """The vocabulary divides among no number of ranks, and the batches use the padding token."""
 
     @cache
-    def folder(architecture, head, tied, layers):
+    def folder(architecture, head, tied, layers, rounds):
         special = {"vocab_size": VOCABULARY + 1, "pad_token_id": step_groups()[0][0][0].ids[1]}
-        return tiny_model(
-            tmp_path_factory.mktemp("model"), architecture, head, tied, layers, **special | SIZES.get(architecture, {})
-        )
+        special |= SIZES.get(architecture, {})
+        if rounds and "num_experts_per_tok" in special:  # or else rounding would choose other experts
+            special["num_experts_per_tok"] = special["num_local_experts"]
+        return tiny_model(tmp_path_factory.mktemp("model"), architecture, head, tied, layers, **special)
 
-    return lambda case: folder(case.architecture, case.head, case.tied, 4 if case.layout.pipeline > 1 else 2)
+    def folder_of(case):
+        layers, rounds = 4 if case.layout.pipeline > 1 else 2, case.settings.get("dtype", "float32") != "float32"
+        return folder(case.architecture, case.head, case.tied, layers, rounds)
+
+    return folder_of
 
 
 @pytest.fixture(scope="module")

@@ -4,6 +4,7 @@ import torch
 from rljob_api.errors import ManifestError
 from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import (
+    SIZES,
     WANTS,
     Case,
     assert_close,
@@ -62,10 +63,12 @@ def test_only_the_targets_and_a_new_head_change(tmp_path, architecture, head, ta
 
 
 @pytest.mark.parametrize(
-    "allocation", ["d2", *(pytest.param(layout, marks=pytest.mark.slow) for layout in ("m2", "p2", "d2m2p2"))]
+    "allocation",
+    ["d2", *(pytest.param(layout, marks=pytest.mark.slow) for layout in ("m2", "p2", "d2m2p2", "c2e2", "d4e2"))],
 )
 def test_adapters_train_alike_in_every_layout(tmp_path, allocation):
-    folder, case = tiny_model(tmp_path / "model"), Case("fsdp", allocation, settings=LORA)
+    case, architecture = Case("fsdp", allocation, settings=LORA), "qwen3_moe" if "e" in allocation else "llama"
+    folder = tiny_model(tmp_path / "model", architecture, **SIZES.get(architecture, {}))
     expected_norms, expected = train_adapters(Ranks(), Case(settings=LORA), folder, tmp_path / "one")
     norms, changes = run_ranks(case.layout.devices, train_adapters, case, folder, tmp_path / "many")[-1]
     assert_close(norms, expected_norms, 1e-4)

@@ -5,7 +5,7 @@ from functools import cache
 import pytest
 
 from tests.algorithms.toy import toy_spec, weights_in
-from tests.engines.cases import assert_close, require
+from tests.engines.cases import SIZES, assert_close, require
 from tests.support import jobs
 from tests.support.megatron_on_cpu import let_megatron_run_on_cpu
 from tests.support.tiny import tiny_model
@@ -26,12 +26,14 @@ PER_CALL = "actor_gen:m2,actor_train:d2,actor_inf:p2,critic_train:p2,critic_inf:
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    actor = tiny_model(tmp_path_factory.mktemp("model"), chat=False)
+    @cache
+    def model(architecture):
+        return tiny_model(tmp_path_factory.mktemp("model"), architecture, chat=False, **SIZES.get(architecture, {}))
 
     @cache
-    def run(algorithm, backend="hf", allocation="d1"):
-        folder = tmp_path_factory.mktemp("job")
-        spec = toy_spec(folder, actor, {"name": algorithm, **ALGORITHMS[algorithm]}, steps=2, allocation=allocation)
+    def run(algorithm, backend="hf", allocation="d1", architecture="llama", **more):
+        folder, settings = tmp_path_factory.mktemp("job"), {"name": algorithm, **ALGORITHMS[algorithm], **more}
+        spec = toy_spec(folder, model(architecture), settings, steps=2, allocation=allocation)
         spec["models"]["actor"] |= {"backend": backend, "optimizer": {"learningRate": 1e-3, "epsilon": 1e-4}}
         if algorithm == "ppo":
             spec["models"]["critic"] = {"backend": backend}
@@ -68,3 +70,22 @@ def test_every_algorithm_on_every_backend(run, algorithm, backend):
 def test_ppo_with_a_layout_for_each_call(run, backend):
     require(backend)
     assert_same_job(run("ppo", backend, PER_CALL), run("ppo"), "ppo")
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "backend", "allocation"),
+    [("dpo", "fsdp", "c2"), ("ppo", "fsdp", "c2e2"), ("grpo", "fsdp", "d2e2"), ("grpo", "megatron", "d2e2")],
+)
+def test_a_mixture_with_c_and_e(run, algorithm, backend, allocation):
+    require(backend)
+    assert_same_job(
+        run(algorithm, backend, allocation, "qwen3_moe"), run(algorithm, architecture="qwen3_moe"), algorithm
+    )
+
+
+def test_replay_and_the_experts_metrics_with_c_and_e(run):
+    result = run("grpo", "fsdp", "c2e2", "qwen3_moe", routingReplay=True)
+    expected = run("grpo", architecture="qwen3_moe", routingReplay=True)
+    assert_same_job(result, expected, "grpo")
+    assert result.metrics[1]["experts/disagreement"] == 0
+    assert result.metrics[1]["experts/max_load"] == pytest.approx(expected.metrics[1]["experts/max_load"])

@@ -15,6 +15,7 @@ _FACTORIES = ("tensor", "zeros", "ones", "empty", "full")
 @cache
 def let_megatron_run_on_cpu():
     from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
 
     torch.cuda.get_rng_state = random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
@@ -24,6 +25,7 @@ def let_megatron_run_on_cpu():
     # The experts' dispatcher copies its counts to the host on a stream of their own.
     torch.cuda.Stream, torch.cuda.stream = _Stream, lambda stream: nullcontext()
     torch.cuda.current_stream = lambda device=None: _Stream()
+    token_dispatcher.maybe_move_tensor_to_cpu = _as_if_moved
     torch.cuda.FloatTensor = torch.FloatTensor
     torch.Tensor.type = _as_megatron_expects(torch.Tensor.type)
     for name in _FACTORIES:
@@ -41,6 +43,10 @@ class _Stream:
 
     def synchronize(self):
         pass
+
+
+def _as_if_moved(tensor, as_numpy=False, record_stream=False):
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 def _on_cpu(factory):

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe import moe_utils
 
 from rljob_api.allocation import Layout
 from rljob_api.backends import MEGATRON_ARCHITECTURES, zero_stage
@@ -34,6 +35,8 @@ def _group_of(ranks: tuple[int, ...]) -> Any:
 _UNSET = _globals()
 # Megatron would make some twenty groups a layout, each with its own threads, out of a handful of sets of ranks.
 parallel_state.create_group = lambda ranks, **unused: _group_of(tuple(ranks))
+# Its router asks whether this is None, but without Transformer Engine it is not defined at all.
+vars(moe_utils).setdefault("te_general_gemm", None)
 
 
 def activate(layout: Layout) -> None:

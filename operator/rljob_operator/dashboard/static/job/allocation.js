@@ -7,11 +7,20 @@ import { Badge, Empty } from "../parts.js";
 const MAX_DRAWN = 256;
 
 const upTo = (length) => Array.from({ length: Math.min(length, MAX_DRAWN) }, (_, index) => index);
-const layoutText = ({ data, tensor, pipeline }) => `d${data}m${tensor}p${pipeline}`;
+const aboveOne = (letter, size, value = size) => (size > 1 ? [`${letter}${value}`] : []);
+const layoutText = ({ data, tensor, pipeline, context, expert }) =>
+  [`d${data}m${tensor}p${pipeline}`, ...aboveOne("c", context), ...aboveOne("e", expert)].join("");
 
-/** Neighbouring ranks form a tensor group, then come data and pipeline. */
-function placeOf(rank, { data, tensor }) {
-  return { tensor: rank % tensor, data: Math.floor(rank / tensor) % data, pipeline: Math.floor(rank / (tensor * data)) };
+/** Neighbouring ranks form a tensor group, then come context, data and pipeline. Experts go round data and context. */
+function placeOf(rank, { data, tensor, context = 1, expert = 1 }) {
+  const shard = Math.floor(rank / tensor) % (data * context);
+  return {
+    tensor: rank % tensor,
+    context: shard % context,
+    data: Math.floor(shard / context),
+    expert: shard % expert,
+    pipeline: Math.floor(rank / (tensor * context * data)),
+  };
 }
 
 export function Allocation({ job }) {
@@ -36,9 +45,14 @@ export function Allocation({ job }) {
       </li>`;
   };
   const rank = (number) => {
-    const { data, tensor, pipeline } = placeOf(number, layout);
-    const title = `Data-parallel replica ${data}, tensor shard ${tensor}, pipeline stage ${pipeline}`;
-    return html`<li class="line-${data % 8}" title=${title}><b>rank ${number}</b><small>d${data} m${tensor} p${pipeline}</small></li>`;
+    const { data, tensor, pipeline, context, expert } = placeOf(number, layout);
+    const title = [
+      `Data-parallel replica ${data}, tensor shard ${tensor}, pipeline stage ${pipeline}`,
+      ...aboveOne("context slice ", layout.context, context),
+      ...aboveOne("share of experts ", layout.expert, expert),
+    ].join(", ");
+    const place = [`d${data} m${tensor} p${pipeline}`, ...aboveOne("c", layout.context, context), ...aboveOne("e", layout.expert, expert)];
+    return html`<li class="line-${data % 8}" title=${title}><b>rank ${number}</b><small>${place.join(" ")}</small></li>`;
   };
   const device = (number) => html`<li class="serving"><b>device ${number}</b><small>${generation.backend}</small></li>`;
   const more = (total) => total > MAX_DRAWN && html`<li class="muted">and ${count(total - MAX_DRAWN)} more</li>`;
