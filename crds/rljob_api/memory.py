@@ -61,9 +61,14 @@ def cache_tokens(
     spec: RLJobSpec, sizes: Dimensions | None, number_bytes: int, gpu_bytes: int | None, devices: int
 ) -> int:
     """How many tokens' keys and values one built-in generator may hold."""
-    room = _CPU_CACHE_BYTES if gpu_bytes is None else int(gpu_bytes * _GPU_CACHE_SHARE)
-    each = sizes.cached_per_token * number_bytes if sizes else 0
+    room, each = _cache_bytes(gpu_bytes), sizes.cached_per_token * number_bytes if sizes else 0
     return spec.generation.max_cache_tokens or (devices * room // each if each else _CACHE_TOKENS_OF_ANY_MODEL)
+
+
+def most_states(sizes: Dimensions | None, gpu_bytes: int | None) -> int | None:
+    """How many sequences one built-in generator may run at once, if the model has recurrent layers."""
+    each = 4 * sizes.state_per_sequence if sizes else 0
+    return max(_cache_bytes(gpu_bytes) // each, 1) if each else None
 
 
 def cache_room(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int) -> tuple[int, int | None]:
@@ -150,6 +155,10 @@ def _staying(plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None)
     }
 
 
+def _cache_bytes(gpu_bytes: int | None) -> int:
+    return _CPU_CACHE_BYTES if gpu_bytes is None else int(gpu_bytes * _GPU_CACHE_SHARE)
+
+
 def _total(parts: Parts) -> float:
     return sum(parts.values())
 
@@ -167,7 +176,7 @@ def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | 
     wanted = CACHE_SPARE * prompts * (_longest(spec) + (spec.algorithm.samples_per_prompt - 1) * new)
     wanted = math.inf if spec.agent else wanted  # episodes stay in the cache until it is full
     cached = min(wanted, cache_tokens(spec, sizes, number_bytes, gpu_bytes, devices))
-    running = min(prompts * spec.algorithm.samples_per_prompt, max(cached / new, 1))
+    running = min(prompts * spec.algorithm.samples_per_prompt, max(cached / new, 1), most_states(sizes, gpu_bytes) or 0)
     whole = 2 * sizes.vocabulary * sizes.width + sizes.vision_parameters  # these are not split
     return {
         "generator": (whole + sizes.stack_parameters / devices) * number_bytes,

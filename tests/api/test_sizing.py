@@ -15,6 +15,7 @@ from rljob_api.memory import (
     keeps_whole,
     memory_parts,
     micro_batch_tokens,
+    most_states,
 )
 from rljob_api.plan import make_plan
 from rljob_api.validation import parse_job
@@ -78,7 +79,7 @@ def test_only_layers_with_attention_cache_tokens_and_the_others_hold_a_state():
     hybrid, latent = (Dimensions.read(PUBLISHED[name]) for name in ("Qwen3.5-9B", "DeepSeek-V3"))
     assert (hybrid.cached_per_token, hybrid.state_per_sequence) == (8 * 2 * 4 * 256, 24 * (32 * 128 * 128 + 8192 * 4))
     assert (latent.cached_per_token, latent.served_per_token) == (61 * 2 * 128 * 192, 61 * (512 + 64))
-    assert latent.state_per_sequence == 0
+    assert [most_states(each, 80 * GIB) for each in (hybrid, latent)] == [20 * GIB // (51 << 20), None]
 
 
 @pytest.mark.parametrize("odd", [None, "x", -1, [], {}, [[]], 1.5, 10**9], ids=repr)

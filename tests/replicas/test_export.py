@@ -8,9 +8,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from rljob_worker.modeling.loading import load_tokenizer, named_weights
+from rljob_worker.replicas.export import Exporter
 from tests.algorithms.toy import weights_in
+from tests.support import vision
 from tests.support.jobs import run_job, start_job, write_rows
 from tests.support.runs.specs import GRPO, SFT, hold_before, release
+from tests.support.servers.running import server_spec
 from tests.support.tiny import CHAT_TEMPLATE, EOS, VOCABULARY, plain_model, tiny_model, tiny_tokenizer
 
 slow = pytest.mark.slow
@@ -100,6 +104,20 @@ def test_a_vision_tower_is_kept_even_if_the_input_is_gone_by_the_end(folder):
     assert whole.config.architectures == ["Qwen3_5ForConditionalGeneration"]
     assert transformers.AutoModelForCausalLM.from_pretrained(result).dtype == torch.float32
     assert (result / "preprocessor_config.json").read_text() == '{"patch_size": 16}'
+
+
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=() if k == "llava" else slow) for k in vision.ARCHITECTURES])
+def test_a_model_that_saw_images_comes_out_whole_with_its_processor(tmp_path, kind):
+    source, trained = (vision.tiny_vision_model(tmp_path / str(seed), kind, seed) for seed in range(2))
+    (result := tmp_path / "result").mkdir()
+    exporter = Exporter(server_spec(), source, load_tokenizer(source), (), pytest.fail, sees_images=True)
+    exporter.write(result, named_weights(vision.plain_vision_model(trained)))
+
+    torch.testing.assert_close(weights_in(result), weights_in(trained), rtol=0, atol=0)
+    _, found = transformers.AutoModelForImageTextToText.from_pretrained(result, output_loading_info=True)
+    assert not found["missing_keys"] and not found["unexpected_keys"]
+    inputs = (dict(vision.plain_inputs(each, [vision.picture()], "What?")) for each in (result, source))
+    torch.testing.assert_close(*inputs)
 
 
 def test_keys_without_a_prefix_old_buffers_and_a_tied_tensors_second_copy_are_kept(folder):

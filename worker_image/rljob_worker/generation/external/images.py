@@ -19,7 +19,7 @@ _REMEMBERED_IMAGES = 64  # a group's requests come together
 
 
 class Images:
-    """With `only_repeats`, a server makes a run of placeholders out of one. Otherwise it adds the marks around it too."""
+    """With `only_repeats`, a server makes a run of placeholders out of one. Else it adds the marks around it too."""
 
     def __init__(self, folder: Path, trust_remote_code: bool, placeholder: int, only_repeats: bool) -> None:
         self._processor = None if only_repeats else load_processor(folder, trust_remote_code)

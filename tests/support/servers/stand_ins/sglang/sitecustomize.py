@@ -14,6 +14,10 @@ for _name in ("nms", "qnms"):
 # It pins the memory that holds the chosen experts, which means nothing without a GPU.
 torch.cuda.cudart = lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0)
 
+# Its processor for Qwen's images imports Qwen3.5, which looks these up. They have no body, so a call is an error.
+for _name in ("sigmoid_mul", "qk_gemma_rmsnorm", "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"):
+    torch.library.define(f"sgl_kernel::fused_{_name}_cpu", "(Tensor input) -> Tensor")
+
 torch.library.define("sgl_kernel::murmur_hash32_cpu", "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
 
 
