@@ -2,12 +2,16 @@
 
 import argparse
 import importlib
+import tempfile
+from pathlib import Path
 
 from benchmarks import against_trl
-from benchmarks.workloads import UNITS, gsm8k_trial
+from benchmarks.workloads import UNITS, experts_trial, gsm8k_trial, images_trial
 
 _ON_CPU = (
     *UNITS,
+    "moe",
+    "images",
     "tenfold",
     "agent",
     "asynchrony",
@@ -30,6 +34,11 @@ def main() -> None:
         print(f"\n== {name}", flush=True)
         if name in UNITS:
             against_trl.compare(gsm8k_trial(name, arguments.steps))
+        elif name == "moe":
+            against_trl.compare(experts_trial(arguments.steps))
+        elif name == "images":
+            with tempfile.TemporaryDirectory() as folder:
+                against_trl.compare(images_trial(arguments.steps, Path(folder)))
         elif name == "tenfold":
             against_trl.tenfold()
         else:

@@ -37,7 +37,7 @@ def main(algorithm: str) -> None:
     rows = [make_row(algorithm, *_texts(row)) for row in range(_STEPS * batch_size)]
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(Path(folder), "qwen2", max_position_embeddings=4096, **(_SIZES if on_gpu else {}))
-        compare(Trial(algorithm, folder, rows, batch_size, micro_batch, on_gpu, profiled=True))
+        compare(Trial(algorithm, folder, rows, batch_size, micro_batch, on_gpu=on_gpu, profiled=True))
 
 
 def _texts(seed: int) -> list[str]:

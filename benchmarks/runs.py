@@ -39,9 +39,10 @@ class Measurement:
 
 def manifest_of(trial: Trial) -> dict[str, object]:
     """Nothing in it is tuned."""
+    actor = {"path": trial.model, "optimizer": {"learningRate": workloads.LEARNING_RATE}}
     spec: dict[str, object] = {
         "algorithm": {"name": trial.algorithm},
-        "models": {"actor": {"path": trial.model, "optimizer": {"learningRate": workloads.LEARNING_RATE}}},
+        "models": {"actor": {**actor, "lora": workloads.LORA} if trial.lora else actor},
         "data": {"train": [{"path": "rows.jsonl"}], "shuffle": False},
         "steps": trial.steps,
         "batchSize": trial.batch_size,
@@ -51,7 +52,7 @@ def manifest_of(trial: Trial) -> dict[str, object]:
         spec["logging"] = {"profileSteps": [trial.steps]}
     if trial.algorithm == "grpo":
         spec["algorithm"] = {"name": "grpo", "samplesPerPrompt": workloads.SAMPLES_PER_PROMPT}
-        spec["sampling"] = {"maxNewTokens": workloads.MAX_NEW_TOKENS}
+        spec["sampling"] = {"maxNewTokens": trial.max_new_tokens}
         spec["rewards"] = [{"type": "python", "function": f"{workloads.__file__}:distinct_share"}]
     return {"apiVersion": "rljob.dev/v1alpha1", "kind": "RLJob", "metadata": {"name": trial.algorithm}, "spec": spec}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 import trl
@@ -54,11 +55,17 @@ def main(trial: workloads.Trial) -> None:
         "disable_tqdm": True,
     }
     log = StepLog(sequences)
-    parts = {"model": trial.model, "train_dataset": datasets.Dataset.from_list(trial.rows), "callbacks": [log]}
+    rows = datasets.Dataset.from_list(trial.rows)
+    if "image" in rows.column_names:
+        rows = rows.cast_column("image", datasets.Image())
+    parts = {"model": trial.model, "train_dataset": rows, "callbacks": [log]}
+    if trial.lora:
+        rank, alpha, targets = workloads.LORA.values()
+        parts["peft_config"] = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets)
     if name == "grpo":
         config = trl.GRPOConfig(
             num_generations=workloads.SAMPLES_PER_PROMPT,
-            max_completion_length=workloads.MAX_NEW_TOKENS,
+            max_completion_length=trial.max_new_tokens,
             shuffle_dataset=False,
             beta=0.0,
             **settings,

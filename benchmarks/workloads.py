@@ -1,14 +1,18 @@
-"""What both sides of a comparison run. On a CPU it is SmolLM2 on GSM8K, in float32."""
+"""What both sides of a comparison run. On a CPU it is in float32."""
 
 import json
 import os
-from dataclasses import dataclass
+import random
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
+import PIL.ImageDraw
+
 LEARNING_RATE = 1e-6
 SAMPLES_PER_PROMPT = 8
-MAX_NEW_TOKENS = 256
+LORA = {"rank": 16, "alpha": 32, "targetModules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
 UNITS = {"grpo": "completion tokens", "sft": "tokens", "dpo": "pairs"}
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -26,6 +30,8 @@ class Trial:
     rows: list[Row]
     batch_size: int
     trl_micro_batch: int
+    max_new_tokens: int = 256
+    lora: bool = False
     on_gpu: bool = False
     profiled: bool = False  # the last step is traced, and neither it nor the first is timed
 
@@ -47,6 +53,24 @@ def gsm8k_trial(algorithm: str, steps: int, scale: int = 1) -> Trial:
         rows = [make_row(algorithm, problem["question"], problem["answer"]) for problem in problems]
     batch_size = scale * _BATCH_SIZES[algorithm]
     return Trial(algorithm, _MODEL, rows[: steps * batch_size], batch_size, _TRL_MICRO_BATCHES[algorithm])
+
+
+def experts_trial(steps: int) -> Trial:
+    model = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    return replace(gsm8k_trial("grpo", steps), model=model, max_new_tokens=128, lora=True, trl_micro_batch=4)
+
+
+def images_trial(steps: int, folder: Path) -> Trial:
+    """It draws its pictures into the folder. They are so wide that the processor makes five tiles of each."""
+    rows = []
+    for index in range(steps):
+        chance, picture = random.Random(index), PIL.Image.new("RGB", (512, 128), "white")
+        for left in range(16, 512, 128):
+            colour = chance.choice(["red", "green", "blue", "orange"])
+            PIL.ImageDraw.Draw(picture).regular_polygon((left + 48, 64, 48), chance.randint(3, 6), fill=colour)
+        picture.save(path := folder / f"{index}.png")
+        rows.append(make_row("grpo", "Describe each shape in this picture.", "") | {"image": str(path)})
+    return Trial("grpo", "HuggingFaceTB/SmolVLM-256M-Instruct", rows, 1, trl_micro_batch=1, max_new_tokens=64)
 
 
 def make_row(algorithm: str, question: str, answer: str, wrong_answer: str = "") -> Row:

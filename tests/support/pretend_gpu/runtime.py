@@ -10,6 +10,7 @@ from rljob_worker.modeling.cuda import fusing
 from tests.support.pretend_gpu.dispatch import REGISTERED, Dispatch, on_host, replay
 
 DISPATCH = Dispatch()
+_H100 = {"total_memory": 80 << 30, "memory_clock_rate": 2_619_000, "memory_bus_width": 5120}
 
 
 class Stream:
@@ -78,7 +79,7 @@ def install():
         "synchronize": lambda device=None: DISPATCH.wait("synchronize"),
         "get_device_name": lambda device=None: "Pretend H100",
         "get_device_capability": lambda device=None: (9, 0),
-        "get_device_properties": lambda device: SimpleNamespace(total_memory=80 << 30),
+        "get_device_properties": lambda device: SimpleNamespace(**_H100),
         "max_memory_allocated": lambda device=None: 1,
         "Stream": Stream,
         "current_stream": Stream,

@@ -4,7 +4,6 @@ After moving transformers on, run `make generate`.
 """
 
 import json
-from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,29 +13,39 @@ from transformers.models.auto import modeling_auto
 from rljob_api.model_fit import ARCHITECTURES_FILE
 from rljob_worker.engines.stage import can_be_cut
 from rljob_worker.engines.tensor_plan import tensor_plan
+from rljob_worker.modeling.fitness import fitness_of, trial
 from rljob_worker.modeling.loading import can_pack
 
+_LANGUAGE = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+_CLASSIFIERS = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+_VISION = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-def architectures(names: Collection[str] | None = None) -> dict[str, list[str]]:
-    """A miniature of each is tried, so all of them take minutes."""
-    language, vision = (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    )
-    classifiers = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    table = {}
-    for name in sorted({*language, *classifiers} & set(transformers.CONFIG_MAPPING)):
-        kind = transformers.CONFIG_MAPPING[name]
-        config = kind.__new__(kind)  # the plans belong to the class, and not every class's defaults make a config
-        abilities = {
-            "language": name in language,
-            "classifier": name in classifiers,
-            "m": _has_tensor_plan(_config_of_language_model(kind) if name in language else kind),
-            "p": can_be_cut(config),
-            "packed": can_pack(config),
-        }
-        table[name] = [ability for ability, has in abilities.items() if has]
-    return table
+
+def architectures() -> dict[str, list[str]]:
+    """A miniature of each is tried, which takes minutes."""
+    names = sorted({*_LANGUAGE, *_CLASSIFIERS, *_VISION} & set(transformers.CONFIG_MAPPING))
+    return {name: abilities for name in names if (abilities := abilities_of(name))}
+
+
+def abilities_of(name: str) -> list[str]:
+    kind = transformers.CONFIG_MAPPING[name]
+    try:
+        with trial():
+            config = kind()
+    except Exception:  # not every class's defaults make a config
+        config = None
+    packed = config is not None and can_pack(config)
+    abilities = {
+        "language": name in _LANGUAGE or (name in _VISION and packed),
+        "classifier": name in _CLASSIFIERS,
+        "m": _has_tensor_plan(_config_of_language_model(kind) if name in _LANGUAGE else kind),
+        "p": config is not None and can_be_cut(config),
+        "packed": packed,
+        "routing": packed and fitness_of(config).routes,
+        "images": packed and name in _VISION and hasattr(config, "vision_config") and hasattr(config, "image_token_id"),
+    }
+    is_usable = abilities["language"] or abilities["classifier"]
+    return [ability for ability, has in abilities.items() if has and is_usable]
 
 
 def _config_of_language_model(kind: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.initialization import no_init_weights
 
 from rljob_worker.modeling.adapting import adapt, expert_blocks_in, layers_of, our_attention
 from rljob_worker.modeling.attention import Form, Mixer, Segments
@@ -83,6 +84,7 @@ def trial() -> Iterator[None]:
 class Twins:
     """Two miniatures with the same random weights: transformers' own, and one that takes packs."""
 
+    @no_init_weights()
     def __init__(self, config: Any, with_tower: bool) -> None:
         kind = transformers.AutoModelForImageTextToText if with_tower else transformers.AutoModelForCausalLM
         with torch.device("meta"):
@@ -95,9 +97,10 @@ class Twins:
         self.own = kind.from_config(miniature(config), dtype=torch.float32, attn_implementation="eager").eval()
         self.ours = kind.from_config(miniature(config), dtype=torch.float32, **our_attention(config)).eval()
         for weight in self.own.parameters():  # large enough that nothing is nearly linear, and no bias is 0
-            weight += torch.randn_like(weight) * (weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.1)
+            bound = 2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 1
+            weight.uniform_(-bound, bound)
         self.own.get_output_embeddings().weight.mul_(4)
-        self.ours.load_state_dict(self.own.state_dict())
+        self.ours.load_state_dict(self.own.state_dict(), assign=True)
         adapt(self.ours)
 
     def compare(self, sequences: Sequence[Input], keywords: list[dict[str, Any]], sight: Sight | None = None) -> None:
