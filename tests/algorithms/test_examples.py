@@ -85,3 +85,11 @@ def test_the_agent_learns_to_use_its_tool(tmp_path):
     assert finished.returncode == 0, finished.stderr
     first, *_, last = read_rows(tmp_path / "agent/metrics.jsonl")
     assert first["eval/reward"] < 0.3 < 0.8 < last["eval/reward"]
+
+
+@pytest.mark.slow
+def test_the_vision_model_learns_what_only_its_images_tell(tmp_path):
+    finished = rljob("run", EXAMPLES / "images.yaml", "--output", tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    first, *_, last = read_rows(tmp_path / "metrics.jsonl")
+    assert first["eval/reward"] < 0.5 < 0.8 < last["eval/reward"]

@@ -98,6 +98,13 @@ def test_every_way_of_giving_an_image_means_the_same():
     assert rows_of(sources[0])[1] != found[0][1]
 
 
+def test_a_parquet_image_whose_bytes_happen_to_be_text_is_still_an_image():
+    black = saved(PIL.Image.new("RGB", (2, 2)), "BMP", dpi=(1, 1))
+    assert black.data.isascii()
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["Q"], "image": [black.data]}), "a.parquet")
+    assert rows_of("a.parquet")[0][0].images == (black,)
+
+
 def test_images_are_not_reported_as_unused_and_another_column_can_be_named(models):
     Path("one").write_bytes(ONE.data)
     warnings = []

@@ -3,14 +3,17 @@
 import http.server
 import json
 import threading
+from dataclasses import replace
 
 import pytest
 
 from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.data.values import IMAGE_KEY
 from rljob_worker.rewards import service
 from rljob_worker.rewards.rules import check_rewards
 from tests.rewards.helpers import ROW, score, values
+from tests.support.vision import as_url, picture
 
 HANG, HANG_UP = "hang", "hang up"
 
@@ -55,6 +58,14 @@ def test_it_posts_the_group_with_the_token(grader, monkeypatch):
     assert (values(groups, "http"), groups[0][2]["http/style"]) == ([[1, None, 0.5]], 2)
     body = {"prompt": "Q", "completions": ["a", "b", "c"], "answer": "4", "columns": ROW.columns}
     assert grader.requests == [("Bearer secret", body)]
+
+
+def test_it_posts_a_rows_images(grader):
+    row = replace(ROW, images=(picture(),), image_places=(("prompt", 0, 0),), columns={"image": {IMAGE_KEY: 0}})
+    score(grader.answering((200, "[1]")), ["a"], row=row)
+    assert (
+        grader.requests[0][1].items() >= {"prompt": "Q", "images": [as_url(picture())], "columns": {"image": 0}}.items()
+    )
 
 
 def test_it_tries_again_after_what_may_pass(grader):

@@ -7,8 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from rljob.checks.subject import Subject
+from rljob_api.errors import UserError
+from rljob_api.images import check_images
+from rljob_api.plan import make_plan
 from rljob_worker.core.records import Tokens
-from rljob_worker.data.problems import DataError
 from rljob_worker.data.rows import Rows, check_answers
 from rljob_worker.data.shapes import as_understood
 from rljob_worker.data.template import job_template
@@ -26,7 +28,9 @@ def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
         try:
             job_template(subject.spec.data)
             check_answers(rows, subject.spec)
-        except DataError as error:
+            if rows.first_with_image:
+                check_images(subject.spec, make_plan(subject.spec), rows.first_with_image)
+        except UserError as error:
             log.warning("the job will not start: %s", error)
 
 

@@ -41,7 +41,7 @@ def plain(value: Any) -> Any:
         return value if math.isfinite(value) else None
     if isinstance(value, bytes):
         try:
-            return value.decode()
+            return value if b"\0" in value else value.decode()
         except UnicodeDecodeError:
             return value
     return value if value is None or isinstance(value, str | int) else str(value)
