@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -81,21 +82,33 @@ def trial() -> Iterator[None]:
         transformers.logging.set_verbosity(verbosity)
 
 
+def representative(config: Any, kind: Any) -> Any:
+    """The config of a miniature that has every class of module that the model has."""
+    small, deep = miniature(config), miniature(config, all_layers=True)
+    with torch.device("meta"):
+        model = kind.from_config(deepcopy(small))
+        if small.get_text_config().num_hidden_layers < deep.get_text_config().num_hidden_layers:
+            whole = kind.from_config(deepcopy(deep))
+            if set(map(type, whole.modules())) != set(map(type, model.modules())):
+                small, model = deep, whole
+        if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            classifier = transformers.AutoModelForSequenceClassification.from_config(deepcopy(small))
+            if not hasattr(classifier, "score"):
+                raise ValueError("its classifier pools in a way of its own")
+    if model.num_parameters() > _MOST_WEIGHTS:
+        raise ValueError("no miniature of it can be made")
+    return small
+
+
 class Twins:
     """Two miniatures with the same random weights: transformers' own, and one that takes packs."""
 
     @no_init_weights()
     def __init__(self, config: Any, with_tower: bool) -> None:
         kind = transformers.AutoModelForImageTextToText if with_tower else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            if kind.from_config(miniature(config)).num_parameters() > _MOST_WEIGHTS:
-                raise ValueError("no miniature of it can be made")
-            if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-                classifier = transformers.AutoModelForSequenceClassification.from_config(miniature(config))
-                if not hasattr(classifier, "score"):
-                    raise ValueError("its classifier pools in a way of its own")
-        self.own = kind.from_config(miniature(config), dtype=torch.float32, attn_implementation="eager").eval()
-        self.ours = kind.from_config(miniature(config), dtype=torch.float32, **our_attention(config)).eval()
+        small = representative(config, kind)
+        self.own = kind.from_config(deepcopy(small), dtype=torch.float32, attn_implementation="eager").eval()
+        self.ours = kind.from_config(small, dtype=torch.float32, **our_attention(config)).eval()
         for weight in self.own.parameters():  # large enough that nothing is nearly linear, and no bias is 0
             bound = 2 * weight.shape[-1] ** -0.5 if weight.ndim > 1 else 1
             weight.uniform_(-bound, bound)

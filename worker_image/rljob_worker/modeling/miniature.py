@@ -14,13 +14,14 @@ _LIMITS = {
     r"(pad|bos|eos|image)_token_(id|index)": VOCABULARY - 1,
     r"sliding_window$|window_size$|attention_chunk_size|floor_scale|index_topk": 5,
     r"linear_num_key_heads": _HEADS // 2,
-    r"linear_num_value_heads": _HEADS,
+    r"linear_num_(value_)?heads": _HEADS,
+    r"^(mamba_)?chunk_size$|d_state$|ssm_state_size|linear_head_dim": 8,
 }
 _WITH_WIDTH = ("mamba_n_heads", "mamba_d_ssm")  # must stay in proportion to it
 
 
-def miniature(config: Any) -> Any:
-    """Its heads keep their width, and it has a layer of every kind."""
+def miniature(config: Any, all_layers: bool = False) -> Any:
+    """Its heads keep their width. It has a layer of every kind that the config lists."""
     config = copy.deepcopy(config)
     text = config.get_text_config()
     width, heads = text.hidden_size, text.num_attention_heads
@@ -32,7 +33,8 @@ def miniature(config: Any) -> Any:
     for name in _WITH_WIDTH:
         if getattr(text, name, None):
             setattr(text, name, getattr(text, name) * text.hidden_size // width)
-    _keep_first_layers(text)
+    if not all_layers:
+        _keep_first_layers(text)
     _limit(text)
     rope = getattr(text, "rope_parameters", None) or {}
     if "original_max_position_embeddings" in rope and rope.get("rope_type") != "longrope":

@@ -12,8 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_api.errors import UserError
 from rljob_worker.engines.tensor_plan import Split, tensor_plan
+from rljob_worker.generation.builtin.experts import MATRICES, PackedExperts
 from rljob_worker.generation.builtin.linear import ADAPTER_SIDES, Linear
-from rljob_worker.modeling.adapting import adapt, language_part, layers_of, mixers_in
+from rljob_worker.modeling.adapting import adapt, expert_blocks_in, language_part, layers_of, mixers_in
 from rljob_worker.modeling.fitness import fitness_of, has_only_vision_class
 from rljob_worker.modeling.head import logit_scale
 from rljob_worker.modeling.image_fitness import sight_of
@@ -67,6 +68,9 @@ class GenerationModel:
         fuse_layers(self.module, join=self._join)
         for layer in list(self._unreplaced) if self.packs else ():
             self._replace(layer)
+        like = torch.empty(0, dtype=dtype, device=device)
+        experts = [block.experts for block in expert_blocks_in(self.module) if self.packs]
+        self._experts = {module: PackedExperts(module) for module in experts if PackedExperts.suits(module, like)}
         self._linears = list(dict.fromkeys(linear for linear, _ in self._places.values()))
         for name, buffer in self.module.named_buffers():
             path, _, attribute = name.rpartition(".")
@@ -75,7 +79,8 @@ class GenerationModel:
     @property
     def nbytes(self) -> int:
         tensors = *self.module.parameters(), *(linear.matrix for linear in self._linears)
-        return sum(tensor.numel() for tensor in tensors) * self.dtype.itemsize
+        count = sum(tensor.numel() for tensor in tensors) + sum(each.size for each in self._experts.values())
+        return count * self.dtype.itemsize
 
     def logits(self, hidden: Tensor) -> Tensor:
         layer = self.module.get_output_embeddings()
@@ -104,8 +109,8 @@ class GenerationModel:
 
     def unload(self) -> None:
         """Frees the weights until the next `load_weights`."""
-        for linear in self._linears:
-            linear.unload()
+        for part in (*self._linears, *self._experts.values()):
+            part.unload()
         for parameter in self.module.parameters():
             parameter.data = parameter.new_empty(0)
 
@@ -128,6 +133,9 @@ class GenerationModel:
                 linear.load(index, attribute, tensor)
                 continue
             layer = self.module.get_submodule(path)
+            if layer in self._experts and attribute in MATRICES:
+                self._experts[layer].load(attribute, tensor)
+                continue
             held = getattr(layer, attribute)
             if own is None:
                 has_room = held.shape == tensor.shape and not held.is_meta

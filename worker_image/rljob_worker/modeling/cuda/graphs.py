@@ -1,7 +1,6 @@
 """Replays a function's kernels as one CUDA graph. Launched one by one, a decoding step's take longer than they run."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,18 +16,6 @@ class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     given: Tensor
     result: Tensor
-
-
-@contextmanager
-def _set_back(tensors: Sequence[Tensor], earlier: list[Tensor]) -> Iterator[None]:
-    """Inside it, the tensors have their earlier values. It uses those up."""
-    for tensor, other in zip(tensors, earlier, strict=True):
-        now = tensor.clone()
-        tensor.copy_(other)
-        other.copy_(now)
-    yield
-    for tensor, now in zip(tensors, earlier, strict=True):
-        tensor.copy_(now)
 
 
 class Replayed:
@@ -61,17 +48,27 @@ class Replayed:
         if self._stream is None:
             return function(given)
         before = [tensor.clone() for tensor in advanced]
+
+        def set_back() -> None:
+            for tensor, earlier in zip(advanced, before, strict=True):
+                tensor.copy_(earlier)
+
         result = function(given)  # which also compiles and allocates what cannot be recorded
-        with _set_back(advanced, before):
-            try:
-                self._recordings[given.shape] = self._record(function, given, result)
-            except Exception as error:
-                give_way("decoding, a CUDA graph,", error)
-                self._stream = None
-                self.forget()
+        try:
+            recording = self._record(function, given)
+            set_back()
+            recording.graph.replay()
+            require_same(recording.result, result)
+        except Exception as error:
+            give_way("decoding, a CUDA graph,", error)
+            self._stream = None
+            self.forget()
+            set_back()
+            return function(given)
+        self._recordings[given.shape] = recording
         return result
 
-    def _record(self, function: Callable[[Tensor], Tensor], given: Tensor, expected: Tensor) -> _Recording:
+    def _record(self, function: Callable[[Tensor], Tensor], given: Tensor) -> _Recording:
         graph = torch.cuda.CUDAGraph()
         pool = next((earlier.graph.pool() for earlier in self._recordings.values()), None)
         # Other threads, such as the one that writes a checkpoint, may use the device meanwhile.
@@ -79,6 +76,4 @@ class Replayed:
         # A recording that fails does not put the stream back itself.
         with torch.cuda.stream(torch.cuda.current_stream(self._device)), recording:
             result = function(given)
-        graph.replay()
-        require_same(result, expected)
         return _Recording(graph, given, result)
