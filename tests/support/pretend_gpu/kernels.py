@@ -72,4 +72,5 @@ ONLY_ON_CUDA = {
     aten._flash_attention_forward.default: _flash,
     aten._flash_attention_backward.default: _flash_back,
     aten.mm.dtype: _product,
+    aten.histc.default: lambda values, *bins: torch.histc(values.double(), *bins).to(values.dtype),
 }

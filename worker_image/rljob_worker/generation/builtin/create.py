@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from rljob_api.dimensions import Dimensions
-from rljob_api.memory import cache_tokens, token_budget
+from rljob_api.memory import cache_tokens, most_states, token_budget
 from rljob_api.spec import RLJobSpec
 from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.generation.builtin.model import GenerationModel
@@ -28,6 +28,9 @@ def create_decoder(
         config, dtype, device, tensor_group, actor.trust_remote_code, folder if sees_images else None
     )
     devices = 1 if tensor_group is None else tensor_group.size()
-    cached = cache_tokens(spec, Dimensions.read(config.to_dict()), dtype.itemsize, gpu_bytes(device), devices)
+    sizes, memory = Dimensions.read(config.to_dict()), gpu_bytes(device)
+    cached = cache_tokens(spec, sizes, dtype.itemsize, memory, devices)
     tokenizer = load_tokenizer(folder, actor.trust_remote_code)
-    return Decoder(model, tokenizer, cached, token_budget(spec, on_gpu=device.type == "cuda"))
+    return Decoder(
+        model, tokenizer, cached, token_budget(spec, on_gpu=device.type == "cuda"), most_states(sizes, memory)
+    )
