@@ -6,6 +6,7 @@ from rljob_api.errors import ManifestError
 from rljob_worker.engines.rehearsal import write_stand_in
 from rljob_worker.runtime.ranks import Ranks
 from tests.engines.cases import Case, step_groups, train
+from tests.support.ranks import run_ranks
 from tests.support.tiny import VOCABULARY, tiny_tokenizer
 
 
@@ -41,3 +42,11 @@ def test_a_classifier_keeps_its_labels_and_the_seed_decides_the_weights(tmp_path
 def test_it_finds_a_layout_that_the_real_model_does_not_fit(tmp_path):
     with pytest.raises(ManifestError, match="number of layers is 32"):
         write_stand_in(full_size(tmp_path, "llama"), tmp_path / "tiny", "spec.models.actor", [Layout(pipeline=3)])
+
+
+@pytest.mark.slow
+def test_a_stand_in_keeps_experts_and_has_heads_for_c(tmp_path):
+    folder = full_size(tmp_path / "real", "deepseek_v3", n_routed_experts=16)
+    case = Case("fsdp", "c4e2")
+    stand_in = write_stand_in(folder, tmp_path / "stand-in", "spec.models.actor", [case.layout])
+    assert all(run_ranks(4, lambda ranks: train(case.engine(ranks, stand_in), step_groups()[0]).updated))

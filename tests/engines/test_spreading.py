@@ -77,3 +77,9 @@ def test_attention_with_a_weight_that_the_plan_leaves_out_stays_whole_along_m(tm
     config = load_config(tiny_model(tmp_path, "phi", qk_layernorm=True))
     plan = tensor_plan(empty_model(config, model_class("language"), trust_remote_code=False))
     assert {name.rpartition(".")[2] for name in plan} == {"fc1", "fc2"}
+
+
+@pytest.mark.parametrize("settings", [{"freezeVision": True}, {"balancingCoefficient": 0.1}], ids=str)
+def test_a_setting_that_the_model_has_no_use_for_is_refused_at_start_up(tmp_path, settings):
+    with pytest.raises(UserError, match=rf"actor\.{next(iter(settings))}: .* llama model has no .*Remove it"):
+        Case(settings=settings).engine(Ranks(), tiny_model(tmp_path))

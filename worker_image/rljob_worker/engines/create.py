@@ -6,7 +6,7 @@ from typing import Any
 
 from rljob_api.allocation import Layout
 from rljob_api.backends import check_divisible, check_splits, instead
-from rljob_api.errors import UserError
+from rljob_api.errors import ManifestError, UserError
 from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.blueprint import Blueprint
 from rljob_worker.engines.grid import Grid
@@ -14,6 +14,7 @@ from rljob_worker.engines.native.engine import TorchEngine
 from rljob_worker.engines.native.experts import experts_of
 from rljob_worker.engines.stage import can_be_cut
 from rljob_worker.engines.tensor_plan import tensor_plan
+from rljob_worker.modeling.fitness import fitness_of
 from rljob_worker.runtime.ranks import Ranks
 
 _LOG = logging.getLogger(__name__)
@@ -21,6 +22,7 @@ _LOG = logging.getLogger(__name__)
 
 def create_engine(config: EngineConfig, ranks: Ranks) -> Engine:
     blueprint = Blueprint(config)
+    _check_settings(config, blueprint)
     layout = config.replica.layout
     if not config.replica.trained and not experts_of(blueprint.model):
         layout = layout.with_sizes(expert=1)  # such as a dense reward model beside a mixture
@@ -32,6 +34,16 @@ def create_engine(config: EngineConfig, ranks: Ranks) -> Engine:
         layout = Layout(data=layout.devices)
         _LOG.warning("%s It only runs forward, so it runs as %s instead.", error, layout)
     return _engine_class(config)(config, blueprint, Grid(layout, ranks))
+
+
+def _check_settings(config: EngineConfig, blueprint: Blueprint) -> None:
+    """`rljob plan` says the same, but only of a model whose config it has at hand."""
+    spec, model_config = config.replica.model, blueprint.model_config
+    field, kind = blueprint.field, model_config.model_type
+    if spec.freeze_vision and not hasattr(model_config, "vision_config"):
+        raise ManifestError(f"{field}.freezeVision: a {kind} model has no vision tower. Remove it.")
+    if spec.balancing_coefficient and not fitness_of(model_config).routes:
+        raise ManifestError(f"{field}.balancingCoefficient: this {kind} model has no experts to even out. Remove it.")
 
 
 def _check_layout(config: EngineConfig, blueprint: Blueprint, layout: Layout) -> None:

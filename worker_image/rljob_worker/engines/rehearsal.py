@@ -72,9 +72,14 @@ def _shrink(settings: dict[str, Any], own_names: dict[str, str], heads: int, ten
         **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "hidden_dim", "ffn_dim", "n_inner"), 2 * width),
         **dict.fromkeys(("shared_expert_intermediate_size", "word_embed_proj_dim"), width),
     }
+    if settings.get("kv_lora_rank"):  # latent attention gives every head its own keys, and names its widths itself
+        sizes["num_key_value_heads"] = heads
+        del sizes["head_dim"]
+    if settings.get("first_k_dense_replace"):  # so that a layer with experts is left
+        sizes["first_k_dense_replace"] = 1
     for name, size in sizes.items():
         if settings.get(own_names.get(name, name)) is not None:
             settings[own_names.get(name, name)] = size
     for name in _LAYER_LISTS:
         if settings.get(name):
-            settings[name] = (settings[name] * layers)[:layers]
+            settings[name] = (list(dict.fromkeys(settings[name])) * layers)[:layers]  # each kind of layer in turn
