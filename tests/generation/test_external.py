@@ -22,7 +22,7 @@ from tests.support.published import PUBLISHED
 from tests.support.vision import ARCHITECTURES, picture, plain_inputs, tiny_vision_model
 
 EXPERTS = PUBLISHED["Mixtral-8x7B"] | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
-LIMITS = ModelLimits(100, 100, placeholder=3, stack=Dimensions.read(EXPERTS).stack)
+LIMITS = ModelLimits(100, 100, placeholder=3, stack=Dimensions.read(EXPERTS).stack, other_media=(4,))
 ROW = [[0, 0], [5, 2]]  # a token's experts, as a server names them
 
 
@@ -48,14 +48,16 @@ def test_tokens_whose_experts_an_abort_lost_are_sampled_again():
 
 
 def test_a_placeholder_is_drawn_again_at_the_probabilities_of_the_whole_vocabulary():
-    sample = Sample("vllm", Request([7, 8], 0, Sampling(9)), LIMITS, 0, None)
+    sample = Sample("vllm", Request([7, 8], 0, Sampling(9), images=(picture(),)), LIMITS, 0, None)
     first = sample.begin_stream()
-    sample.take(Event("id", [(3, np.log(0.6)), (20, -1.0)], None, None, None))
+    sample.take(Event("id", [(3, np.log(0.6)), (20, -1.0)], None, None, [7, 8]))
     again = sample.begin_stream()
-    assert (again.tokens, again.count, again.barred) == ([7, 8], 1, 3) and again.seed != first.seed
-    sample.take(Event("id", [(21, np.log(0.5))], "done", None, None))
-    assert list(sample.completion.token_ids) == [21] and np.exp(sample.completion.logprobs) == pytest.approx([0.2])
-    assert sample.begin_stream().barred is None
+    assert (again.tokens, again.count, again.barred) == ([7, 8], 1, (3,)) and again.seed != first.seed
+    sample.take(Event("id", [(4, np.log(0.25))], "done", None, [7, 8]))
+    assert sample.begin_stream().barred == (3, 4)
+    sample.take(Event("id", [(21, np.log(0.5))], "done", None, [7, 8]))
+    assert list(sample.completion.token_ids) == [21] and np.exp(sample.completion.logprobs) == pytest.approx([0.15])
+    assert sample.begin_stream().barred == ()
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,23 @@
 """Mixtures of experts and models that see images, on the real vLLM and SGLang. Each server starts once."""
 
 import itertools
+import json
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from rljob_api.errors import UserError
 from rljob_worker.core.records import Image
 from rljob_worker.generation.base import Request, Sampling
 from rljob_worker.modeling.loading import load_tokenizer, named_weights
 from rljob_worker.modeling.processor import load_processor, pixel_inputs
-from rljob_worker.replicas.stored_form import for_generation
+from rljob_worker.replicas.stored_form import for_servers
+from tests.rollouts.jobs import grpo_spec
 from tests.support.cluster.waiting import wait_for
+from tests.support.jobs import run_job
 from tests.support.servers.environments import generation_for
 from tests.support.servers.running import Fleet, Server, server_spec
 from tests.support.tiny import plain_model, tiny_model
@@ -38,7 +42,7 @@ class Rig:
         step = next(self._steps)
         model = (plain_vision_model if self._sees_images else plain_model)(self._folders[step % 2])
         self.models[step] = model
-        weights = for_generation(self._spec, self.folder, lambda: named_weights(model), self._sees_images)
+        weights = for_servers(self._spec, self.folder, lambda: named_weights(model), self._sees_images)
         return self.fleet.spool(self.folder, step, weights=weights())
 
     def update(self):
@@ -77,10 +81,8 @@ class Rig:
 
     def _forward(self, model, tokens, images):
         chosen, inputs = [], pixel_inputs(load_processor(self.folder), images) if images else {}
-        if images:
-            marks = (tokens[None] == model.config.image_token_id).int()
-            names = {"qwen2_5_vl": "mm_token_type_ids", "gemma3": "token_type_ids"}
-            inputs |= {names[model.config.model_type]: marks} if model.config.model_type in names else {}
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (tokens[None] == model.config.image_token_id).int()
         blocks = [module for name, module in model.named_modules() if name.endswith(".experts")]
         hooks = [block.register_forward_pre_hook(lambda _, given: chosen.append(given[1])) for block in blocks]
         logits = model(input_ids=tokens[None], **inputs).logits[0, :-1]
@@ -144,13 +146,26 @@ class TestExperts:
             rig.check(request, completion)
 
 
+def vision_model(folder, kind, seed):
+    if kind != "qwen2_5_vl":
+        return tiny_vision_model(folder, kind, seed, **SHAPE)
+    # SGLang takes patches of any other size than the published models' for finished embeddings.
+    config = transformers.AutoConfig.from_pretrained(tiny_vision_model(folder, kind))
+    config.vision_config.patch_size, config.vision_config.window_size = 14, 56
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    file, sizes = folder / "preprocessor_config.json", {"shortest_edge": 28**2, "longest_edge": 112**2}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"patch_size": 14, "size": sizes}))
+    return folder
+
+
 class TestImages:
     @pytest.fixture(scope="class", params=[("vllm", "idefics3"), ("sglang", "qwen2_5_vl")], ids="-".join)
     @staticmethod
     def rig(request, tmp_path_factory):
         (backend, kind), folder = request.param, tmp_path_factory.mktemp("images")
-        shape = SHAPE if kind == "idefics3" else {}
-        models = [tiny_vision_model(folder / str(seed), kind, seed, **shape) for seed in range(2)]
+        models = [vision_model(folder / str(seed), kind, seed) for seed in range(2)]
         with started(backend, folder, models, sees_images=True) as rig:
             yield rig
 
@@ -160,7 +175,7 @@ class TestImages:
 
     def test_logprobs_are_the_trainers_before_and_after_an_update(self, rig):
         # The first two have the same tokens, and a cache must tell them apart.
-        sets = [picture(32, 32)], [picture(32, 32, seed=1)], [picture(32, 16), picture(32, 32)], []
+        sets = [picture(56, 56)], [picture(56, 56, seed=1)], [picture(56, 28), picture(56, 56)], []
         for _ in ("before an update", "after it"):
             for images in sets:
                 assert [len(each.token_ids) for each in rig.run(self.asking(rig, images, 6), count=2)] == [6, 6]
@@ -168,13 +183,25 @@ class TestImages:
 
     def test_the_placeholder_is_never_drawn_and_still_counts_in_the_logprobs(self, rig):
         # Among some 270 tokens, it would come about eight times.
-        completions = rig.run(self.asking(rig, [picture(32, 32)], 70, temperature=2.0), count=32)
+        completions = rig.run(self.asking(rig, [picture(56, 56)], 70, temperature=2.0), count=32)
         assert {len(each.token_ids) for each in completions} == {70}
         assert not any(rig.models[0].config.image_token_id in each.token_ids for each in completions)
 
     def test_images_that_do_not_fit_their_prompt_are_refused_and_harm_nothing(self, rig):
-        request = self.asking(rig, [picture(32, 32)], 2)
-        for images, cause in (((picture(32, 8),), "processor"), ((Image(b"no image"),), "cannot be read")):
+        request = self.asking(rig, [picture(56, 56)], 2)
+        for images, cause in (((picture(56, 28),), "processor"), ((Image(b"no image"),), "cannot be read")):
             with pytest.raises(UserError, match=cause):
                 rig.run(replace(request, images=images))
         rig.run(request)
+
+
+@pytest.mark.parametrize("allocation", ["d1", "sglang.d1+d1"], ids=["shared", "decoupled"])
+def test_a_job_trains_on_the_experts_that_a_server_chose(tmp_path, allocation):
+    spec = grpo_spec(tmp_path, allocation, generation=generation_for("sglang"), steps=3)
+    spec["algorithm"]["routingReplay"] = True
+    settings = {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 32, **SHAPE}
+    spec["models"]["actor"]["path"] = tiny_model(tmp_path / "moe", "qwen3_moe", tied=False, chat=False, **settings)
+    metrics = run_job(spec, tmp_path).metrics
+    assert [line["step"] for line in metrics] == [1, 2, 3]
+    for line in metrics:
+        assert line["grad_norm"] > 0 and line["logprob_mismatch"] < 1e-4 and line["experts/disagreement"] < 0.01

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rljob_worker.modeling.loading import named_weights
-from rljob_worker.replicas.stored_form import for_generation
+from rljob_worker.replicas.stored_form import for_servers
 from rljob_worker.weights.publishing import spool
 from rljob_worker.weights.shards import read_shards
 from tests.replicas.test_export import ARCHITECTURES, vision_model
@@ -15,7 +15,7 @@ from tests.support.tiny import plain_model, tiny_model
 
 def served(source, dtype=torch.float32, **actor):
     spec = server_spec("vllm.d1+d1", models={"actor": {"path": str(source), **actor}})
-    weights = for_generation(spec, source, lambda: named_weights(plain_model(source)))
+    weights = for_servers(spec, source, lambda: named_weights(plain_model(source)))
     (version := source.parent / "version").mkdir()
     spool(weights(), source, version, dtype)
     return dict(read_shards(version))

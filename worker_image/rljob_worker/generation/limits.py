@@ -13,6 +13,8 @@ from rljob_api.model_parts import Layer
 from rljob_worker.generation.backend import InvalidRequest
 from rljob_worker.generation.base import Request
 
+_OTHER_MEDIA = ("video_token_id", "video_token_index", "audio_token_id", "boi_token_id", "boi_token_index")
+
 
 @dataclass(frozen=True)
 class ModelLimits:
@@ -20,15 +22,23 @@ class ModelLimits:
     context: float
     placeholder: int | None = None  # the token that stands for a part of an image
     stack: tuple[Layer, ...] = ()
+    other_media: tuple[int, ...] = ()  # tokens that a server reads as a further image, a video or a sound
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """From the JSON itself, since transformers would bring torch into the process that answers probes."""
         config = json.loads((folder / "config.json").read_bytes())
         sizes, placeholder = Dimensions.read(config), config.get("image_token_id", config.get("image_token_index"))
+        other_media = tuple(config[name] for name in _OTHER_MEDIA if isinstance(config.get(name), int))
         config |= config.get("text_config") or {}
         context = config.get("max_position_embeddings") or config.get("n_positions")
-        return cls(config.get("vocab_size") or math.inf, context or math.inf, placeholder, sizes.stack if sizes else ())
+        return cls(
+            config.get("vocab_size") or math.inf,
+            context or math.inf,
+            placeholder,
+            sizes.stack if sizes else (),
+            other_media,
+        )
 
     def room(self, request: Request) -> int:
         """How many more tokens it may get."""

@@ -9,10 +9,12 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from rljob_api.errors import UserError
+from rljob_api.plan import Generation
 from rljob_api.spec import RLJobSpec
 from rljob_worker.engines.blueprint import empty_model
 from rljob_worker.engines.stored import StoredTensors
 from rljob_worker.modeling.loading import load_config, model_class, named_weights
+from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.names import Conversion, Names, aliases_of
 
 Weights = Callable[..., Iterator[tuple[str, Tensor]]]
@@ -56,7 +58,15 @@ def shapes_as_transformers_saves(model: Any) -> dict[str, torch.Size]:
     return {key: tensor.shape for key, tensor in revert_weight_conversion(model, _empty_weights(model)).items()}
 
 
-def for_generation(spec: RLJobSpec, folder: Path, weights: Weights, sees_images: bool = False) -> Weights:
+def published_weights(
+    spec: RLJobSpec, generation: Generation, ranks: Ranks, folder: Path, weights: Weights, sees_images: bool
+) -> Weights:
+    """The actor's stream as the job's generator takes it. Ranks that write no version only help to gather it."""
+    writes = ranks.is_first if generation.decoupled else ranks.local_rank == 0
+    return for_servers(spec, folder, weights, sees_images) if writes and generation.backend != "hf" else weights
+
+
+def for_servers(spec: RLJobSpec, folder: Path, weights: Weights, sees_images: bool = False) -> Weights:
     """The actor's stream for vLLM or SGLang. They know only the files' form, and load all that the config names."""
     actor = spec.models.actor
     config = load_config(folder, actor.trust_remote_code)

@@ -43,11 +43,11 @@ class Ask:
     sampling: Sampling
     experts_from: int | None
     images: tuple[str, ...]
-    barred: int | None  # a token that must not be drawn
+    barred: tuple[int, ...]  # tokens that must not be drawn
 
     @property
     def logit_bias(self) -> dict[str, float] | None:
-        return None if self.barred is None else {str(self.barred): -1e4}
+        return {str(token): -1e4 for token in self.barred} or None
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,9 @@ class Sample:
         self._experts_from = request.experts_from
         self._held = Completion()
         self._lost_streams = 0
-        self._barred_share: float | None = None  # the probability of a placeholder that was just drawn
+        # A server would look for their images when the sample goes on in another stream.
+        self._unwanted = {limits.placeholder, *(limits.other_media if request.images else ())}
+        self._barred: dict[int, float] = {}  # those drawn for the next token, each with the log of the share it left
         self._checks_prompt = False
 
     @property
@@ -38,17 +40,17 @@ class Sample:
         return bool(self._held.token_ids)
 
     def begin_stream(self) -> Ask:
-        request, again = self.request, self._barred_share is not None
+        request, again = self.request, len(self._barred)
         self.has_enough, self.stream_id, self._checks_prompt = False, "", bool(request.images)
         return Ask(
             tokens=[*self.shown.prompt, *self._tokens[len(request.prompt) :]],
             count=1 if again else self._limits.room(request) - len(self.completion.token_ids),
             # With its first seed again, a resumed sample would reuse the random numbers of its first tokens.
-            seed=derive_seed(request.seed, len(self._tokens), *([1] if again else [])),
+            seed=derive_seed(request.seed, len(self._tokens), *([again] if again else [])),
             sampling=request.sampling,
             experts_from=self._experts_from,
             images=self.shown.images,
-            barred=self._limits.placeholder if again else None,
+            barred=tuple(self._barred),
         )
 
     def take(self, event: Event) -> None:
@@ -81,16 +83,16 @@ class Sample:
             )
 
     def _add(self, token: int, logprob: float) -> None:
-        share, self._barred_share = self._barred_share, None
-        if token == self._limits.placeholder:
-            if share is not None:
-                raise InvalidRequest("the model gives nothing but its image placeholder.")
+        if token in self._barred:
+            raise InvalidRequest("the model gives nothing but placeholders for images.")
+        if token in self._unwanted:
             # Barring it from the start would raise every other token's log-probability by a share that is not told.
-            self._barred_share, self.has_enough = math.exp(logprob), True
+            self._barred[token], self.has_enough = math.log(max(-math.expm1(logprob), _LEAST_SHARE)), True
             return
         self._tokens.append(token)
         self._held.token_ids.append(token)
-        self._held.logprobs.append(logprob + math.log(max(1 - (share or 0), _LEAST_SHARE)))
+        self._held.logprobs.append(logprob + sum(self._barred.values()))
+        self._barred.clear()
         if stops(self._tokens, len(self.request.prompt), self.request.sampling, self._tokenizer):
             self._held.finish = "stop"
         elif len(self.completion.token_ids) + len(self._held.token_ids) == self._limits.room(self.request):
@@ -112,7 +114,7 @@ class Sample:
         if event.end != "aborted" or self._lost_streams == _MOST_LOST_STREAMS:
             raise self._no_experts("returned no experts")
         del self._tokens[-len(self._held.token_ids) :]
-        self._held, self._barred_share = Completion(), None
+        self._held, self._barred = Completion(), {}
 
     def _chosen(self, experts: np.ndarray, positions: int) -> bytes:
         """Servers have a row for every layer, and rows for the tokens that came after we had enough."""
