@@ -69,8 +69,8 @@ def deal(
     per_token = {name: torch.from_numpy(each) for name, each in named.items()}
     tokens, loss_mask = per_token.pop("tokens"), per_token.pop("loss_mask")
     if divided:
-        share = replace(share, tokens=tokens, loss_mask=loss_mask, per_token=per_token, ranks=ranks)
-        return replace(share, experts=experts, images=images)
+        held = replace(share, tokens=tokens, loss_mask=loss_mask, per_token=per_token, ranks=ranks)
+        return replace(held, experts=experts, images=images)
     return Batch(tokens, loss_mask, share.lengths, share.groups, share.whole_groups, per_token, {}, experts, images)
 
 

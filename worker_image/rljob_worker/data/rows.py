@@ -177,7 +177,8 @@ class Rows:
 def stored_row(fields: dict[str, Any], image_file: int) -> Row:
     """Its `images` are each a start and a size in that file."""
     images = tuple(Image(os.pread(image_file, size, start)) for start, size in fields["images"])
-    return Row(**fields | {"images": images, "image_places": tuple(map(tuple, fields["image_places"]))})
+    fields.update(images=images, image_places=tuple(map(tuple, fields["image_places"])))
+    return Row(**fields)
 
 
 def check_answers(rows: Rows, spec: RLJobSpec) -> None:
