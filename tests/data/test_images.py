@@ -217,7 +217,9 @@ def test_text_that_spells_a_placeholder_stays_text(models, architecture):
     assert load_tokenizer(folder).decode(trained) == f"{spelled}</s>"
 
 
-@pytest.mark.parametrize("architecture", ["idefics3", "qwen2_5_vl", "gemma3"])
+@pytest.mark.parametrize(
+    "architecture", ["qwen2_5_vl", *(pytest.param(name, marks=pytest.mark.slow) for name in ("idefics3", "gemma3"))]
+)
 def test_a_row_is_never_cut_inside_an_image(models, architecture):
     folder, tokenizer = models(architecture), load_tokenizer(models(architecture))
     turns = [user([text("a" * 30), PLACE, text("b" * 5)]), assistant("c" * 20), user([PLACE]), assistant("d" * 9)]
@@ -248,6 +250,7 @@ def test_a_picture_is_turned_upright_and_put_on_white(models):
     assert open_image(saved(PIL.Image.new("I;16", (2, 2), 0x8000))).getpixel((0, 0)) == (128, 128, 128)
 
 
+@pytest.mark.slow
 def test_loading_neither_holds_the_images_nor_processes_each(models):
     folder, count = models("qwen2_5_vl"), 150
     for number in range(count):

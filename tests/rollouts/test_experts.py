@@ -21,8 +21,9 @@ from rljob_worker.training.dealer import Dealer
 from rljob_worker.training.replay import Replay
 from tests.rollouts.agents.scripted import Script, hermes
 from tests.rollouts.agents.test_tokens import QUESTION, dialogue_of, result
+from tests.support.jobs import run_job, write_rows
 from tests.support.shares import in_turns
-from tests.support.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 EXAMPLE = Example(Row(0, "", "Q"), (Tokens([9, 10, 11], [False] * 3),))
 
@@ -124,3 +125,24 @@ def test_tokens_that_a_selector_rewrote_have_no_known_experts():
     batch = dealt(replay.choose(2, []))
     assert batch.select([0]).experts.unique().tolist() == [-1]
     assert_in_place(batch.select([1]))
+
+
+@pytest.mark.slow
+def test_a_job_replays_what_its_servers_chose_under_older_weights(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completion_ids, **_):\n    return [sum(i) % 7 for i in completion_ids]\n")
+    model = tiny_model(tmp_path / "model", "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    rows = [{"path": write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Row {number}"} for number in range(4)])}]
+    spec = {
+        "algorithm": {"name": "grpo", "samplesPerPrompt": 4, "routingReplay": True, "maxStaleness": 1},
+        "models": {"actor": {"path": str(model), "optimizer": {"learningRate": 3e-2}}},
+        "rewards": [{"type": "python", "function": "mine:f"}],
+        "data": {"train": rows, "eval": rows},
+        "sampling": {"maxNewTokens": 8},
+        "allocation": "hf.d1m1p1+d2m1p1",
+        "replay": {"keepSteps": 2},
+        "batchSize": 2,
+        "steps": 3,
+    }
+    _, first, *_, last = run_job(spec, tmp_path).metrics
+    assert first["experts/disagreement"] == 0 < last["experts/disagreement"]
+    assert first["logprob_mismatch_max"] < 1e-4
