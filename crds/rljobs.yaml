@@ -1171,7 +1171,7 @@ spec:
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
                             Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label,
-                            tests, inputs, outputs. A dot reaches into a nested column.'
+                            tests, inputs, outputs, images. A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -1213,7 +1213,7 @@ spec:
                         columns:
                           description: 'Which of the source''s columns holds each of ours, such as {prompt: problem}.
                             Ours are prompt, completion, chosen, rejected, answer, messages, system, text, tools, label,
-                            tests, inputs, outputs. A dot reaches into a nested column.'
+                            tests, inputs, outputs, images. A dot reaches into a nested column.'
                           type: object
                           additionalProperties:
                             type: string
@@ -1246,6 +1246,11 @@ spec:
                     description: Passed to the chat template, as enable_thinking is.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  processorArgs:
+                    description: 'With images: settings of the model''s processor, such as max_pixels. The result keeps
+                      them.'
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
                   maxTokens:
                     description: 'The longest row, without what is sampled. Left out: the model''s context, less maxNewTokens.'
                     type: integer
@@ -1263,6 +1268,9 @@ spec:
                     enum:
                     - fail
                     - drop
+                  ignoreImages:
+                    description: 'Take `image` and `images` for ordinary columns, and show no image. Default: false.'
+                    type: boolean
                   lastBatch:
                     description: 'What happens to an epoch''s last, short batch. Default: keep.'
                     type: string

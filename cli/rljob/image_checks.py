@@ -8,7 +8,7 @@ from pathlib import Path
 from rljob.local.surroundings import working_directory
 from rljob.model_files import find_config_file, read_config
 from rljob_api.errors import UserError
-from rljob_api.images import check_images, check_sight, sees_images, without_images
+from rljob_api.images import UNSEEN, check_images, check_sight, is_blind, sees_images, without_images
 from rljob_api.manifest import Manifest
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJob
@@ -30,11 +30,19 @@ def inspect_images(manifest: Manifest, job: RLJob, plan: Plan, stand_in: Path | 
         seen_whole = all(rows is not None and len(rows) < _ROWS for rows in found)
     if where is None or spec.data.ignore_images:
         return without_images(spec) if seen_whole or spec.data.ignore_images else []
+    if has_blind_actor(manifest, job, stand_in):
+        return [f"{where}: {UNSEEN}"]
     check_images(spec, plan, where)
     for replica in filter(sees_images, plan.replicas):
         if (file := find_config_file(manifest, replica.model) or stand_in) and (config := read_config(file)):
             check_sight(replica.field, config, where)
     return []
+
+
+def has_blind_actor(manifest: Manifest, job: RLJob, stand_in: Path | None = None) -> bool:
+    """As far as its config.json is here."""
+    file = find_config_file(manifest, job.spec.models.actor) or stand_in
+    return is_blind(read_config(file) if file else None)
 
 
 def _is_here(source: Source) -> bool:

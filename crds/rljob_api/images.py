@@ -9,12 +9,18 @@ from rljob_api.spec import RLJobSpec
 
 MAX_THUMBNAIL_BYTES = 10 << 10  # of all those in a line of samples.jsonl
 _BACKENDS = ("hf", "fsdp", "mock", "mock_train")
+UNSEEN = "the model sees no images. Use a vision-language model, or set data.ignoreImages if it need not see them."
 _OR_IGNORE = "If the model need not see them, set data.ignoreImages."
 
 
 def sees_images(replica: Replica) -> bool:
     """In a job that has some. A reward model gets the text alone."""
     return replica.role in ("actor", "reference")
+
+
+def is_blind(config: Config | None) -> bool:
+    """Whether a model is known to take only text. Then a row's `image` is an ordinary column, with a warning."""
+    return config is not None and not config.get("vision_config")
 
 
 def check_images(spec: RLJobSpec, plan: Plan, where: str) -> None:

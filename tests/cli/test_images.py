@@ -49,8 +49,8 @@ def test_plan_refuses_what_the_job_would_without_torch(tmp_path):
     assert "spec.allocation: data/rows.jsonl, line 1 has an image" in result.stderr
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "llama"}))
-    with pytest.raises(ManifestError, match="a llama model sees none"):
-        inspected(write_job(tmp_path))
+    (warning,) = inspected(write_job(tmp_path))
+    assert "line 1: the model sees no images" in warning
     assert inspected(write_job(tmp_path, data={"train": [{"path": "data"}], "ignoreImages": True})) == []
     (warning,) = inspected(write_job(tmp_path, None, models={"actor": {"path": "a/b", "freezeVision": True}}))
     assert "freezeVision: the data has no images" in warning

@@ -283,9 +283,10 @@ def test_a_job_that_cannot_show_them_is_refused(models, algorithm, spec, problem
         loaded(models(), [row], algorithm, spec=spec)
 
 
-def test_a_model_that_sees_none_is_refused_and_freezing_a_tower_that_sees_none_is_warned_of(models, tmp_path):
-    with pytest.raises(UserError, match="line 2 has an image, and a llama model sees none"):
-        loaded(tiny_model(tmp_path / "blind"), [{"prompt": "Q"}, {"prompt": "Q", "image": as_url(ONE)}])
+def test_a_model_that_sees_none_keeps_the_column_and_freezing_a_tower_that_sees_none_is_warned_of(models, tmp_path):
+    rows, unseen = [{"prompt": "Q"}, {"prompt": "Q", "image": "for-the-reward.png"}], []
+    assert loaded(tiny_model(tmp_path / "blind"), rows, warnings=unseen).row(1).columns["image"] == rows[1]["image"]
+    assert any("line 2: the model sees no images" in warning for warning in unseen)
     frozen, warnings = {"models": {"actor": {"path": "model", "freezeVision": True}}}, []
     loaded(models(), [{"prompt": "Q"}], warnings=warnings, spec=frozen)
     assert warnings == ["spec.models.actor.freezeVision: the data has no images, so it does nothing. Remove it."]

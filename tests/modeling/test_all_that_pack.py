@@ -30,6 +30,8 @@ def test_a_miniature_generates_and_trains_as_transformers_computes(tmp_path, arc
     with trial():
         config = transformers.AutoConfig.for_model(architecture)
         plain = Twins(config, has_only_vision_class(config)).own
+    plain.tie_weights()
+    plain.config.get_text_config().use_cache = False
     plain.save_pretrained(tmp_path)
     config = transformers.AutoConfig.from_pretrained(tmp_path)
     decoder = Decoder(GenerationModel(config, torch.float32, torch.device("cpu")), tiny_tokenizer(), 1024, 1024)

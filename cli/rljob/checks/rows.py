@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
     sources = subject.data_sources()
-    with closing(Rows(subject.spec, sources)) as rows:
+    with closing(Rows(subject.spec, sources, blind=subject.blind)) as rows:
         for row in rows.with_whole_images():
             yield as_understood(row) | ({"source": row.source} if len(sources) > 1 else {})
         for warning in rows.notes.warnings():

@@ -30,7 +30,7 @@ def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None]) -> None
         raise ManifestError("spec.agent: its reward comes from playing an episode. Use `rljob sample`.")
     if not spec.rewards:
         raise ManifestError(f"spec.rewards: {spec.algorithm.name} has none, so there is nothing to score with.")
-    with closing(Rows(spec, subject.data_sources())) as rows:
+    with closing(Rows(spec, subject.data_sources(), blind=subject.blind)) as rows:
         if without := next((row for row in rows if row.completion is None), None):
             raise DataError(
                 f"{without.where}: has no completion to score. "

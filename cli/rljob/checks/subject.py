@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rljob.image_checks import has_blind_actor
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
 from rljob_api.protocol import Assignment
@@ -28,6 +29,11 @@ class Subject:
     @property
     def spec(self) -> RLJobSpec:
         return self.job.spec
+
+    @property
+    def blind(self) -> bool:
+        with chdir(self.started_in):
+            return has_blind_actor(self.manifest, self.job)
 
     def data_sources(self) -> list[Source]:
         data = self.spec.data

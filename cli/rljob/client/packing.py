@@ -19,6 +19,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rljob.image_checks import has_blind_actor
 from rljob.local.surroundings import working_directory
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
@@ -71,6 +72,7 @@ def _fields(value: Any, field: str) -> Iterator[tuple[str, Any]]:
 class _Packer:
     def __init__(self, manifest: Manifest, job: RLJob) -> None:
         self._folder, self._job = manifest.folder, job
+        self._shows_images = not (job.spec.data.ignore_images or has_blind_actor(manifest, job))
         self._document = {key: value for key, value in job.as_written().items() if key != "status"}
         self._files: dict[str, bytes] = {}
         config_maps = manifest.objects("ConfigMap")
@@ -127,12 +129,12 @@ class _Packer:
         )
 
     def _refuse_image_files(self, source: Source, files: list[Path]) -> None:
-        for where, path in () if self._job.spec.data.ignore_images else _relative_images(source, files):
+        for where, path in _relative_images(source, files) if self._shows_images else ():
             if os.path.normpath(path) not in self._provided and self._all_is_here:
                 raise ManifestError(
                     f"{source.field}.path: {where} names the image `{path[:200]}`, and images are not packed. Write "
                     "them into the rows as data: URLs, or put the data with its images in object storage or on the "
-                    "job's claim."
+                    "job's claim. If the model need not see them, set data.ignoreImages."
                 )
 
     def _keep_names(self, role: Role) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+from rljob.image_checks import has_blind_actor
 from rljob.local.order import Placed
 from rljob.local.surroundings import working_directory
 from rljob_api.errors import UserError
@@ -47,9 +48,10 @@ def compare_inputs(record: JobRecord, manifest: Manifest, placed: Placed) -> Com
     if then is None:
         found.unchecked.append("The release that ran it did not record its models, data and code, which may differ.")
         return found
+    blind = has_blind_actor(manifest, placed.job)
     with working_directory(manifest, placed.job) as directory, chdir(directory):
         _compare_models(found, then, placed)
-        _compare_data(found, then, spec)
+        _compare_data(found, then, spec, blind)
         found.edited += differing(then.code, code_identity(map(Path, then.code)))
         if spec.resume_from and record.resumed_from:
             with found.checking("spec.resumeFrom.path", spec.resume_from.path):
@@ -93,10 +95,10 @@ def _checksum(place: str, name: str) -> str:
     return store.describe(name).xxh3_128
 
 
-def _compare_data(found: Comparison, then: Inputs, spec: RLJobSpec) -> None:
+def _compare_data(found: Comparison, then: Inputs, spec: RLJobSpec, blind: bool) -> None:
     from rljob_worker.training.provenance.rows import fingerprint_of, sources_by_field
 
     for name, sources in sources_by_field(spec).items():
         with found.checking(name, ""):
-            if fingerprint_of(spec, sources, then.row_counts[name]) != then.data[name]:
+            if fingerprint_of(spec, sources, then.row_counts[name], blind) != then.data[name]:
                 found.replaced.append(name)

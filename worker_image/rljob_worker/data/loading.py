@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rljob_api.images import check_images, check_sight, without_images
+from rljob_api.images import check_images, check_sight, is_blind, without_images
 from rljob_api.plan import make_plan
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Example, Row, Tokens
@@ -60,10 +60,12 @@ def load_data(
     if not spec.algorithm.trains:
         train_sources, eval_sources = [], eval_sources or train_sources
     limit = _token_limit(spec, context_length)
+    config_file = Path(tokenizer.name_or_path, "config.json")
+    blind = config_file.is_file() and is_blind(json.loads(config_file.read_bytes()))
     with ExitStack() as stack:
 
         def read(sources: Sequence[Source]) -> Rows:
-            rows = stack.enter_context(closing(Rows(spec, sources, progress)))
+            rows = stack.enter_context(closing(Rows(spec, sources, progress, blind)))
             check_answers(rows, spec)
             return rows
 

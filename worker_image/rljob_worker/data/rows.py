@@ -10,12 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from rljob_api.images import UNSEEN
 from rljob_api.spec import RLJobSpec
 from rljob_api.spec.agent import AgentSpec
 from rljob_worker.core.records import Image, Row
 from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.environments import check_environment
+from rljob_worker.data.image_cells import image_column
 from rljob_worker.data.image_files import ImageStore, Surroundings, upright_size
 from rljob_worker.data.image_places import RowImages, image_name
 from rljob_worker.data.notes import Notes
@@ -42,7 +44,10 @@ def no_progress(activity: str) -> None:
 class Rows:
     """Every row has every column of every source, as None where it had none, which is what TRL's functions expect."""
 
-    def __init__(self, spec: RLJobSpec, sources: Sequence[Source], progress: ReportActivity = no_progress) -> None:
+    def __init__(
+        self, spec: RLJobSpec, sources: Sequence[Source], progress: ReportActivity = no_progress, blind: bool = False
+    ) -> None:
+        self._blind = blind and not spec.data.ignore_images
         self.counts: Counter[str] = Counter()
         self.first_without_answer: str | None = None
         self.first_without_tests: str | None = None
@@ -116,8 +121,10 @@ class Rows:
                 progress(f"reading {where}")
             try:
                 self.notes.at(where)
-                images = None if spec.data.ignore_images else RowImages(Surroundings(source, where))
+                images = None if self._blind or spec.data.ignore_images else RowImages(Surroundings(source, where))
                 row = shapes.understand(record, self.counts["rows"], source.name, where, images)
+                if self._blind and image_column(record, source.spec.columns)[1]:
+                    self.notes.add(UNSEEN)
                 if spec.agent:
                     self._check_for_agent(row, spec.agent)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):

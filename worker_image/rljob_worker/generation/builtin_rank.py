@@ -14,6 +14,7 @@ from rljob_worker.generation.builtin.decoder import Decoder
 from rljob_worker.modeling.leaves import send_warnings_to
 from rljob_worker.runtime.channel import Link
 from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.weights.files import SEES_IMAGES
 from rljob_worker.weights.shards import read_shards
 
 _log = logging.getLogger(__name__)
@@ -77,7 +78,9 @@ class _Rank:
     def _load(self, folder: Path, step: int) -> None:
         if not self._loaded:
             group = dist.group.WORLD if self._ranks.size > 1 else None
-            self._decoder = create_decoder(self._spec, folder, self._ranks.device, group)
+            self._decoder = create_decoder(
+                self._spec, folder, self._ranks.device, group, (folder / SEES_IMAGES).exists()
+            )
             self._loaded = True
         self._decoder.load_weights(read_shards(folder, check=False), step)  # checked as they were fetched
         self._ranks.barrier()

@@ -72,10 +72,11 @@ class Segments:
 
 def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: Parts, form: Form) -> Tensor:
     """One pass, with no gradient."""
-    return with_sinks(*_forward(query.to(value.dtype), key, value, parts, form.scale), form.sinks)[0]
+    output, log_totals = _forward(query.to(value.dtype), key, value, parts, form.scale)
+    return _with_sinks(output, log_totals, form.sinks)[0]
 
 
-def with_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+def _with_sinks(output: Tensor, log_totals: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
     if sinks is None:
         return output, log_totals
     return (output * (log_totals - sinks).sigmoid()[..., None]).to(output.dtype), log_totals.logaddexp(sinks.float())
@@ -96,7 +97,7 @@ class _OverTree(torch.autograd.Function):
         for own, seen, parts in later:
             more = _forward(query[own], key[seen], value[seen], parts, scale)
             output[own], log_totals[own] = _mix(output[own], log_totals[own], *more)
-        output, log_totals = with_sinks(output, log_totals, sinks)
+        output, log_totals = _with_sinks(output, log_totals, sinks)
         ctx.save_for_backward(query, key, value, sinks, output, log_totals)
         ctx.passes, ctx.scale = passes, scale
         return output

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -41,7 +41,9 @@ class Pack:
 
     def to(self, device: torch.device) -> Self:
         """A copy for one pass. The masks that attention caches go with it, so that they do not add up over a batch."""
-        tensors = {name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        tensors: dict[str, Any] = {
+            name: upload(value, device) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
         segments = self.segments and Segments(self.segments.runs, self.segments.blocks)
         pixels = {name: upload(value, device) for name, value in self.pixels.items()}
         return replace(self, segments=segments, pixels=pixels, **tensors)

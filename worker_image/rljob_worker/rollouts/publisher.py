@@ -13,6 +13,7 @@ from rljob_worker.modeling.loading import compute_dtype
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.fleet.members import Release
 from rljob_worker.runtime.machine import free_memory
+from rljob_worker.weights.files import SEES_IMAGES
 from rljob_worker.weights.publishing import copy_description
 from rljob_worker.weights.shards import SHARD_BYTES, fill_shards, save_shards
 from rljob_worker.weights.staging import Staging, Version
@@ -65,6 +66,8 @@ class Publisher:
             # The version in service stays for the transfers that are under way. One that was held back is overtaken.
             folder = self._staging.begin(version, keep=[announced])
             copy_description(self._config.folder, folder)
+            if self._config.has_images:
+                (folder / SEES_IMAGES).touch()
             inventory = save_shards(shards, folder)
         finally:
             shards.discard_rest()

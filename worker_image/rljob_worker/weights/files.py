@@ -7,6 +7,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 CODE_FILES = "*.py"
 PROCESSOR_FILES = "*processor_config.json"
+SEES_IMAGES = "sees-images"  # an empty file in a version of the weights that has a vision tower for the job to use
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("vocab.*", "merges.txt", "*.model", "*.tiktoken"),

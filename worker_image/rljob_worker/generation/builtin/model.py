@@ -109,8 +109,10 @@ class GenerationModel:
 
     def unload(self) -> None:
         """Frees the weights until the next `load_weights`."""
-        for part in (*self._linears, *self._experts.values()):
-            part.unload()
+        for linear in self._linears:
+            linear.unload()
+        for experts in self._experts.values():
+            experts.unload()
         for parameter in self.module.parameters():
             parameter.data = parameter.new_empty(0)
 

@@ -16,7 +16,7 @@ def sources_by_field(spec: RLJobSpec) -> dict[str, list[Source]]:
     return {"spec.data.train": train} | {source.field: [source] for source in held_out}
 
 
-def fingerprint_of(spec: RLJobSpec, sources: list[Source], counts: dict[str, int]) -> str:
+def fingerprint_of(spec: RLJobSpec, sources: list[Source], counts: dict[str, int], blind: bool) -> str:
     """That of the dataset which these rows would give, if tokenizing left the same `counts` as it once did."""
-    with closing(Rows(spec, sources)) as rows:
+    with closing(Rows(spec, sources, blind=blind)) as rows:
         return dataset_fingerprint(spec, rows, counts)
