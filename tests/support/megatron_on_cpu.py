@@ -26,6 +26,7 @@ def let_megatron_run_on_cpu():
     torch.cuda.Stream, torch.cuda.stream = _Stream, lambda stream: nullcontext()
     torch.cuda.current_stream = lambda device=None: _Stream()
     token_dispatcher.maybe_move_tensor_to_cpu = _as_if_moved
+    torch.distributed.all_gather = _of_any_sizes(torch.distributed.all_gather)
     torch.cuda.FloatTensor = torch.FloatTensor
     torch.Tensor.type = _as_megatron_expects(torch.Tensor.type)
     for name in _FACTORIES:
@@ -47,6 +48,20 @@ class _Stream:
 
 def _as_if_moved(tensor, as_numpy=False, record_stream=False):
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+def _of_any_sizes(all_gather):
+    """NCCL gathers parts of different sizes, by a broadcast from each rank. gloo does not."""
+
+    def gather(parts, own, group=None, **options):
+        if len({part.shape for part in parts}) == 1:
+            return all_gather(parts, own, group=group, **options)
+        parts[group.rank()].copy_(own)
+        for rank, part in enumerate(parts):
+            torch.distributed.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
 
 
 def _on_cpu(factory):
