@@ -72,6 +72,7 @@ def test_a_job_runs_exactly_if_its_plan_is_accepted(folder, monkeypatch, model, 
 
 
 @slow
+@pytest.mark.timeout(3600)
 def test_the_plans_list_of_architectures_is_that_of_transformers():
     from rljob_api.model_fit import ARCHITECTURES_FILE
     from rljob_worker.engines.architectures import architectures

@@ -28,7 +28,7 @@ from rljob_worker.engines.native.engine import TorchEngine
 from rljob_worker.engines.work import Work
 from rljob_worker.modeling import attention
 from rljob_worker.modeling.outputs import Wants
-from rljob_worker.modeling.packing import pack
+from rljob_worker.modeling.packing import Packer
 from rljob_worker.modeling.wide_product import wide_product
 from rljob_worker.runtime.ranks import Ranks
 from tests.support.jobs import write_manifest
@@ -69,7 +69,9 @@ def peak_of_an_update(spec, folder):
     whole = keeps_whole(replica, sizes, GPU_BYTES)
     config = EngineConfig(replica, folder, "language", tokens, keeps_whole=whole)
     sequences = [[completed([number], [7] * 512)] for number in range(2 * tokens // 512 * replica.layout.data)]
-    work = Work(Batch.of(sequences), config, grid, pack, Wants(), lambda batch, outputs: outputs.logprobs.sum())
+    work = Work(
+        Batch.of(sequences), config, grid, Packer(packs=True), Wants(), lambda batch, outputs: outputs.logprobs.sum()
+    )
     assert (len(work), work.most_tokens) == (2, tokens)
     with (
         ExitStack() as faking,

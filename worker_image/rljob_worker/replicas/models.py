@@ -20,8 +20,9 @@ from rljob_worker.core.batch import Batch
 from rljob_worker.core.dealing import Arrays, deal
 from rljob_worker.engines.base import Engine, EngineConfig, Loss, TrainResult
 from rljob_worker.engines.create import create_engine
+from rljob_worker.modeling.fitness import fitness_of
 from rljob_worker.modeling.leaves import send_warnings_to
-from rljob_worker.modeling.loading import can_pack, load_config
+from rljob_worker.modeling.loading import load_config
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
 from rljob_worker.replicas.sources import ModelSources
 from rljob_worker.runtime.devices import gpu_bytes
@@ -77,9 +78,8 @@ class Models:
             config = EngineConfig(replica, folder, head, tokens, spec.seed, temperature, whole, reporter.progress)
             config = replace(config, sees_images=has_images and sees_images(replica))
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
-            if replica.trained and not can_pack(engine.model_config):
-                kind = engine.model_config.model_type
-                reporter.warn(f"{replica.field}: a {kind} model cannot be packed, so it runs padded and more slowly.")
+            if replica.trained:
+                _check_fitness(spec, replica, engine.model_config, reporter)
             if replica.offloaded:
                 engine.offload()
             loaded[replica.name] = LoadedModel(replica, engine, folder)
@@ -92,8 +92,10 @@ class Models:
         return self._model(call).engine
 
     def forward(self, call: Call, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
-        with self._ready(self._model(call)) as engine:
-            return engine.forward(batch, wants)
+        model = self._model(call)
+        with self._ready(model) as engine:
+            # A reference that is the actor without its adapters chooses its own experts, as any other would.
+            return engine.forward(replace(batch, experts=None) if model.replica.adapters_off else batch, wants)
 
     def evaluate(self, call: Call, batch: Batch, loss: Loss, wants: Wants) -> tuple[Outputs, float]:
         with self._ready(self._model(call)) as engine:
@@ -134,6 +136,20 @@ class Models:
             yield engine
         if replica.offloaded:
             engine.offload()
+
+
+def _check_fitness(spec: RLJobSpec, replica: Replica, config: Any, reporter: Reporter) -> None:
+    fitness, kind = fitness_of(config), config.model_type
+    if fitness.problem:
+        slower = f"a {kind} model cannot be packed, so it runs padded and more slowly"
+        reporter.warn(f"{replica.field}: {slower}. The cause: {fitness.problem}")
+    needs_router = {
+        "spec.algorithm.routingReplay": spec.algorithm.routing_replay and replica.role == "actor",
+        f"{replica.field}.balancingCoefficient": replica.model.balancing_coefficient,
+    }
+    for field in needs_router:
+        if needs_router[field] and not fitness.routes:
+            raise UserError(f"{field}: this {kind} model has no experts whose choice RLJob can reach. Remove it.")
 
 
 def _config_of(replica: Replica, sources: ModelSources) -> dict[str, Any]:
