@@ -20,6 +20,7 @@ _SECONDS, _LAST_WORDS_SECONDS = 450, 15
 _REPORTED_LINES = 60
 _TESTS = {
     "conformance": ["tests/gpu/test_training.py", "tests/gpu/test_generation.py"],
+    "architectures": ["tests/gpu/test_architectures.py"],
     "learning": ["tests/gpu/test_jobs.py", "-k", "learn"],
     "resume": ["tests/gpu/test_jobs.py", "-k", "resumes"],
 }

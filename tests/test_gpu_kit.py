@@ -41,6 +41,6 @@ def test_it_runs_to_its_report_without_a_network(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "OUT")}
     status = subprocess.run(offline, cwd=checkout, env=environment).returncode
     report = (checkout / "outputs/gpu/report.md").read_text()
-    assert status == 0 and report.count(": passed in ") == 6, report
+    assert status == 0 and report.count(": passed in ") == 7, report
     assert "torch 2.11.0" in report and "transformers 5.17.0" in report and " skipped" not in report
     assert report.count("A profiled step took") == report.count("times TRL's speed") == 3

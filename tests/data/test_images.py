@@ -283,6 +283,20 @@ def test_a_job_that_cannot_show_them_is_refused(models, algorithm, spec, problem
         loaded(models(), [row], algorithm, spec=spec)
 
 
+@pytest.mark.parametrize("row", [{"prompt": "Q", "image": "gone/00017"}, {"prompt": "<image>\nQ", "image": None}])
+def test_a_row_that_seems_to_have_lost_its_image_is_warned_of(models, row):
+    warnings = []
+    loaded(models(), [row, {"prompt": "Q", "image": as_url(ONE)}], warnings=warnings)
+    assert any("line 1: it seems to want an image" in warning for warning in warnings)
+
+
+def test_more_tags_than_images_and_pixels_of_no_known_range_are_bad_rows(models):
+    with pytest.raises(UserError, match="places for 2 images, but `image` has 1"):
+        loaded(models(), [{"prompt": "<image><image>Q", "image": as_url(ONE)}])
+    with pytest.raises(UserError, match="no known range"):
+        loaded(models(), [{"prompt": "Q", "image": as_url(saved(PIL.Image.new("F", (8, 8), 0.5), "TIFF"))}])
+
+
 def test_a_model_that_sees_none_keeps_the_column_and_freezing_a_tower_that_sees_none_is_warned_of(models, tmp_path):
     rows, unseen = [{"prompt": "Q"}, {"prompt": "Q", "image": "for-the-reward.png"}], []
     assert loaded(tiny_model(tmp_path / "blind"), rows, warnings=unseen).row(1).columns["image"] == rows[1]["image"]

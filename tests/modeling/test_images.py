@@ -16,7 +16,8 @@ from rljob_worker.modeling.image_fitness import sight_of
 from rljob_worker.modeling.loading import load_config, load_tokenizer, named_weights
 from rljob_worker.modeling.packing import pack
 from rljob_worker.runtime.ranks import Ranks
-from tests.engines.cases import TEMPERATURE, Case
+from tests.engines.cases import TEMPERATURE, Case, require, step_groups, train, weights_of
+from tests.support.ranks import run_ranks
 from tests.support.vision import ARCHITECTURES, picture, plain_inputs, plain_vision_model, shown, tiny_vision_model
 
 ONE, SAME_SIZE, TALL = picture(seed=1), picture(seed=2), picture(16, 32, seed=3)
@@ -63,6 +64,23 @@ def test_logprobs_and_gradients_equal_the_plain_ones(folder, max_tokens, frozen)
     wanted = {name: w for name, w in plain.named_parameters() if not frozen or any(part in name for part in is_text)}
     wanted = {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in wanted.items()}
     assert_close(gradients, wanted, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["hf", pytest.param("deepspeed", marks=pytest.mark.slow)])
+def test_a_job_without_images_leaves_the_tower_alone(tmp_path, backend):
+    require(backend)
+    before, after = run_ranks(1, weights_around_a_step, backend, tiny_vision_model(tmp_path, "gemma3"))[0]
+    assert {name for name in before if not torch.equal(before[name], after[name])} == {
+        name for name in before if "language_model" in name
+    }
+
+
+def weights_around_a_step(ranks, backend, folder):
+    engine = Case(backend).engine(ranks, folder)
+    before = weights_of(engine)
+    train(engine, step_groups()[0])
+    engine.load_state(engine.state())
+    return before, weights_of(engine)
 
 
 def test_equal_images_stand_in_a_pack_once(folder):

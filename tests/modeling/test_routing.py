@@ -12,11 +12,13 @@ from rljob_worker.generation.base import Request, Sampling
 from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.modeling.loading import named_weights
 from rljob_worker.runtime.ranks import Ranks
-from tests.engines.cases import TEMPERATURE, Case
+from tests.engines.cases import TEMPERATURE, Case, weights_of
 from tests.generation.test_builtin import make_decoder
 from tests.modeling.architectures import WITH_EXPERTS, model_of
+from tests.support.ranks import run_ranks
 from tests.support.tiny import plain_logprobs, plain_model, random_groups, tiny_model
 
+slow = pytest.mark.slow
 GROUPS = random_groups([(6, 5, 2, 9), (3, 7)])
 SEQUENCES = [sequence for group in GROUPS for sequence in group]
 # How each router turns the chosen experts' logits into their weights.
@@ -116,6 +118,18 @@ def test_the_balancing_loss_is_each_sequences_however_they_are_packed(folders, a
     )
     assert result.metrics["experts/balancing_loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert_gradients(gradients, plain)
+
+
+def balanced_step(ranks, allocation, folder):
+    engine = Case("fsdp", allocation, settings={"balancingCoefficient": 3}).engine(ranks, folder, max_tokens=12)
+    result = engine.train_batch(Batch.of(GROUPS), lambda _, outputs: 0 * outputs.logprobs.sum(), 1e-2)
+    return result.metrics["experts/balancing_loss"], result.grad_norm, weights_of(engine)
+
+
+@pytest.mark.parametrize("allocation", ["d2e2", pytest.param("d2", marks=slow), pytest.param("m2", marks=slow)])
+def test_every_layer_is_evened_out_on_several_ranks_too(folders, allocation):
+    actual, _ = run_ranks(2, balanced_step, allocation, folders["qwen3_moe"])
+    assert_close(actual, balanced_step(Ranks(), "d1", folders["qwen3_moe"]), atol=1e-5, rtol=1e-4)
 
 
 def test_the_load_is_that_of_the_tokens_computed(folders, tmp_path):

@@ -29,6 +29,8 @@ def as_seen(opened: PIL.Image.Image) -> PIL.Image.Image:
     PIL.ImageOps.exif_transpose(opened, in_place=True)
     if opened.mode.startswith("I;16"):  # converting would clip it to white
         return PIL.Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)).convert("RGB")
+    if opened.mode in ("F", "I"):
+        raise ValueError("its pixels are 32-bit numbers, which have no known range")
     if opened.has_transparency_data:
         white = PIL.Image.new("RGBA", opened.size, "white")
         return PIL.Image.alpha_composite(white, opened.convert("RGBA")).convert("RGB")

@@ -52,6 +52,12 @@ def image_column(
     return "", []
 
 
+def has_image_cell(record: dict[str, Any]) -> bool:
+    """Whether or not it looks like an image."""
+    cells = by_lower_case(record)
+    return any(cells.get(name) and _is_filled(cells[name]) for name in IMAGE_COLUMNS)
+
+
 def image_sources(record: dict[str, Any], mapping: Mapping[str, str]) -> list[Any]:
     """Of all its images, without making a row of it. Raises KeyError if it lacks a column that is mapped."""
     mapped = [look_up(record, theirs) for ours, theirs in mapping.items() if ours in KNOWN_COLUMNS]

@@ -126,7 +126,7 @@ def _fill(turns: list[dict[str, Any]], marks: list[str], column: str) -> None:
     asking = [turn for turn in turns if turn["role"] == "user"]
     whole = "".join(turn["content"] for turn in turns)
     tags = sum(run.count("<image>") for turn in asking for run in _TAGS.findall(turn["content"]))
-    if marks and tags == len(marks) and not MARK.search(whole):
+    if marks and tags and not MARK.search(whole):
         for turn in asking:
             turn["content"] = _TAGS.sub(lambda run: _EMPTY * run[0].count("<image>"), turn["content"])
     empty = sum(turn["content"].count(_EMPTY) for turn in turns)

@@ -17,7 +17,7 @@ from rljob_worker.core.records import Image, Row
 from rljob_worker.data.code_tests import code_tests
 from rljob_worker.data.conversations import ALL_PARTS, is_broken_conversation
 from rljob_worker.data.environments import check_environment
-from rljob_worker.data.image_cells import image_column
+from rljob_worker.data.image_cells import has_image_cell, image_column
 from rljob_worker.data.image_files import ImageStore, Surroundings, upright_size
 from rljob_worker.data.image_places import RowImages, image_name
 from rljob_worker.data.notes import Notes
@@ -52,6 +52,7 @@ class Rows:
         self.first_without_answer: str | None = None
         self.first_without_tests: str | None = None
         self.first_with_image: str | None = None
+        self._first_lacking_image: str | None = None
         self.first_bad: str | None = None
         self.notes, self._kind = Notes(), spec.algorithm.row_kind
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
@@ -65,6 +66,12 @@ class Rows:
         self._meaning, self._content = hashlib.sha256(), hashlib.sha256()
         for source in sources:
             self._read(source, spec, progress)
+        if self.first_with_image and self._first_lacking_image:
+            self.notes.at(self._first_lacking_image)
+            self.notes.add(
+                "it seems to want an image but names none that exists, so the model gets only its text, as for any "
+                "other such row. Set columns: {images: image} to make a missing file a bad row."
+            )
 
     @property
     def fingerprint(self) -> str:
@@ -125,6 +132,8 @@ class Rows:
                 row = shapes.understand(record, self.counts["rows"], source.name, where, images)
                 if self._blind and image_column(record, source.spec.columns)[1]:
                     self.notes.add(UNSEEN)
+                if images and not row.images and (has_image_cell(record) or "<image>" in str(row.prompt)):
+                    self._first_lacking_image = self._first_lacking_image or where
                 if spec.agent:
                     self._check_for_agent(row, spec.agent)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):

@@ -85,7 +85,7 @@ class Blueprint:
         model.requires_grad_(config.replica.trained)
         if config.sees_images and not config.replica.model.freeze_vision:
             recompute_tower(model)
-        elif config.sees_images or has_only_vision_class(self.model_config):
+        else:  # also a tower that is never used, which weight decay would wear down
             for weight in tower_weights(model):
                 weight.requires_grad_(False)
         return model

@@ -33,8 +33,8 @@ class Slice:
         own = slice(start, start + length)
         self._grid, self._reads = grid, len(whole.reads)
         self._own_reads = ((whole.reads >= own.start) & (whole.reads < own.stop)).nonzero()[:, 0]
-        if routing := getattr(whole, "routing", None):
-            routing.keep(own)
+        if whole.routing:
+            whole.routing.keep(own)
         padding = (0, length * grid.size("context") - tokens)
         # With one more read, which is thrown away, every rank has the same kinds of outputs though it may read nothing.
         self.inputs = replace(

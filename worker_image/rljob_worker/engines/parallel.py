@@ -193,8 +193,8 @@ class ParallelEngine(ABC):
         return StoredWeights(self._config.folder, self._blueprint.model, self._blueprint.aliases)
 
     def _trained_names(self) -> list[str]:
-        parameters = dict(self._blueprint.model.named_parameters())
-        return [name for name in self._held if self._trained and name in parameters]
+        trained = {name for name, weight in self._blueprint.model.named_parameters() if weight.requires_grad}
+        return [name for name in self._held if name in trained]
 
     def _saved(self, name: str, kind: Kind) -> Tensor:
         """A rank's rows of the tensor, in host memory: backends' own flat partitions fit no other layout."""

@@ -1,7 +1,6 @@
 """What happens between a router and its experts: the choice is noted, may be dictated, and may be evened out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,17 +9,23 @@ from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
 
-@dataclass
 class Routing:
-    """For one pass over a row of tokens. The dicts are by layer with experts, so a recomputed one counts once."""
+    """For one pass over a row of tokens. The dicts are by layer with experts, so a recomputed one counts once.
 
-    tokens: int  # the first so many of the row are real
-    dictated: Tensor | None = None  # [tokens, layers * choices], with -1 where the router decides
-    balanced: tuple[Tensor, Tensor, int] | None = None  # places in the row, each one's sequence, and their number
-    chosen: dict[int, Tensor] | None = None  # [tokens, choices], if they are to be kept
-    loads: dict[int, Tensor] = field(default_factory=dict)  # the tokens that each expert got
-    overruled: dict[int, Tensor] = field(default_factory=dict)  # how many tokens were, and how many could have been
-    imbalances: dict[int, Tensor] = field(default_factory=dict)  # summed over the places; 1 each, if even
+    It is no dataclass, because FSDP would hand each layer a copy of that.
+    """
+
+    def __init__(
+        self,
+        tokens: int,  # the first so many of the row are real
+        dictated: Tensor | None = None,  # [tokens, layers * choices], with -1 where the router decides
+        balanced: tuple[Tensor, Tensor, int] | None = None,  # places in the row, each one's sequence, and how many
+        chosen: dict[int, Tensor] | None = None,  # [tokens, choices], if they are to be kept
+    ) -> None:
+        self.tokens, self.dictated, self.balanced, self.chosen = tokens, dictated, balanced, chosen
+        self.loads: dict[int, Tensor] = {}  # the tokens that each expert got
+        self.overruled: dict[int, Tensor] = {}  # how many tokens were, and how many could have been
+        self.imbalances: dict[int, Tensor] = {}  # summed over the places; 1 each, if even
 
     def keep(self, part: slice) -> None:
         """Narrows it to a part of the row, which may reach past the end."""

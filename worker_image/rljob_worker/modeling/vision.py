@@ -58,8 +58,8 @@ class Sight:
 
 def tower_weights(model: Any) -> Iterator[nn.Parameter]:
     """The vision tower's and its projector's."""
-    language = {*language_part(model).parameters(), *model.get_output_embeddings().parameters()}
-    return (weight for weight in model.parameters() if weight not in language)
+    language = set(language_part(model).parameters())
+    return (weight for weight in model.base_model.parameters() if weight not in language)
 
 
 def recompute_tower(model: Any) -> None:
