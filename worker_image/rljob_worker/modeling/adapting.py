@@ -95,7 +95,9 @@ def _watch(block: Any, layer: int, layers: int, given: dict[str, Any]) -> None:
             routing.note(layer, args[1], experts)
 
     def note_logits(module: nn.Module, args: Any, outputs: Any) -> None:
-        given["logits"] = outputs[0] if isinstance(outputs, tuple) else outputs
+        for output in outputs if isinstance(outputs, tuple) else [outputs]:  # their order differs
+            if isinstance(output, Tensor) and output.is_floating_point() and output.shape[-1] == experts:
+                given.setdefault("logits", output)
 
     block.forward = run
     block.experts.register_forward_pre_hook(note_choice)
