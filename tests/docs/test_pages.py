@@ -77,7 +77,10 @@ def test_a_shown_output_is_the_real_one(block, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))  # so it has no model's size to estimate memory from
     command, *shown = block.text.splitlines()
     printed = rljob(*shlex.split(command)[2:], cwd=ROOT, check=True).stdout
-    assert [line for line in shown if not line.startswith(("Memory", "Disk"))] == printed.splitlines()[:-1]
+    if shown[0] == "...":
+        assert shown[1:] == printed.splitlines()[1 - len(shown) :]
+    else:
+        assert [line for line in shown if not line.startswith(("Memory", "Disk"))] == printed.splitlines()[:-1]
 
 
 def test_the_fields_that_other_systems_are_mapped_to_exist():
