@@ -1,13 +1,16 @@
 """The generator's experts on a CPU, pre-packed like its linear layers: in a decoding step each gets only a few rows."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rljob_worker.modeling.cpu.products import packed_for_few_rows, product, suits_onednn
 
 MATRICES = ("gate_up_proj", "down_proj")
+_COARSE = 16
 
 
 class PackedExperts:
@@ -42,5 +45,11 @@ class PackedExperts:
 
     def _products(self, name: str, rows: Tensor, counts: list[int]) -> Tensor:
         biases = getattr(self._module, f"{name}_bias") if self._module.has_bias else [None] * len(counts)
-        parts = zip(rows.split(counts), self._matrices[name], biases, strict=False)
-        return torch.cat([product(part, matrix, bias) for part, matrix, bias in parts if len(part)])
+        parts = zip(accumulate(counts, initial=0), counts, self._matrices[name], biases, strict=False)
+        rows = pad(rows, (0, 0, 0, _COARSE))
+        return torch.cat([product(rows[at : at + _rounded(n)], *factors)[:n] for at, n, *factors in parts if n])
+
+
+def _rounded(rows: int) -> int:
+    """oneDNN compiles a kernel for each number of rows and keeps few, so an expert also reads some of the next one's."""
+    return rows + -rows % (4 if rows <= _COARSE else _COARSE)
