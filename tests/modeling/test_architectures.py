@@ -22,8 +22,13 @@ from tests.modeling.test_network import GROUPS, SEQUENCES, gradients
 from tests.support.runs.specs import SFT
 from tests.support.tiny import completed, plain_logprobs, plain_model, tiny_model, tiny_tokenizer
 
+SLOW = ("qwen3_5_moe_text", "granitemoehybrid", "mixtral", "lfm2", "olmo2", "smollm3")
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.slow if name in SLOW else ()) for name in ARCHITECTURES],
+)
 def folder(request, tmp_path_factory):
     return model_of(tmp_path_factory.mktemp(request.param), request.param)
 

@@ -22,10 +22,14 @@ from tests.support.vision import ARCHITECTURES, picture, plain_inputs, plain_vis
 
 ONE, SAME_SIZE, TALL = picture(seed=1), picture(seed=2), picture(16, 32, seed=3)
 PROMPTS = [([ONE], "What?"), ([SAME_SIZE], "What?"), ([ONE], "Where?"), ([TALL, ONE], "Which?"), ([], "Why?")]
+QUICK = ("idefics3", "qwen3_5", "gemma3")
 ENDINGS = [[40, 41, 42], [40, 50]]
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ARCHITECTURES],
+)
 def folder(request, tmp_path_factory):
     return tiny_vision_model(tmp_path_factory.mktemp(request.param), request.param)
 

@@ -51,5 +51,5 @@ class PackedExperts:
 
 
 def _rounded(rows: int) -> int:
-    """oneDNN compiles a kernel for each number of rows and keeps few, so an expert also reads some of the next one's."""
+    """oneDNN compiles a kernel for each number of rows and keeps few, so an expert reads on into the next one's."""
     return rows + -rows % (4 if rows <= _COARSE else _COARSE)
