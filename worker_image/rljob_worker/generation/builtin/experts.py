@@ -47,7 +47,8 @@ class PackedExperts:
         biases = getattr(self._module, f"{name}_bias") if self._module.has_bias else [None] * len(counts)
         parts = zip(accumulate(counts, initial=0), counts, self._matrices[name], biases, strict=False)
         rows = pad(rows, (0, 0, 0, _COARSE))
-        return torch.cat([product(rows[at : at + _rounded(n)], *factors)[:n] for at, n, *factors in parts if n])
+        own = [product(rows[at : at + _rounded(n)], matrix, bias)[:n] for at, n, matrix, bias in parts if n]
+        return torch.cat(own)
 
 
 def _rounded(rows: int) -> int:
