@@ -42,12 +42,28 @@ class Replica:
 
 
 @dataclass(frozen=True)
+class Autoscaling:
+    fewest: int
+    allowed: int  # maxReplicas
+    usable: int  # a group goes to one server, and only so many are under way
+    depth: int  # batches that may be under way
+
+    @property
+    def most(self) -> int:
+        return max(min(self.allowed, self.usable), self.fewest)
+
+    def within(self, servers: int) -> int:
+        return min(max(servers, self.fewest), self.most)
+
+
+@dataclass(frozen=True)
 class Generation:
     """`layout.data` generators of `layout.tensor * layout.pipeline` devices each."""
 
     backend: GenerationBackend
     layout: Layout
     decoupled: bool
+    autoscaling: Autoscaling | None = None  # then `layout.data` is the number to start with
 
     @property
     def devices_each(self) -> int:
@@ -68,8 +84,13 @@ class Plan:
 
     @property
     def generation_replicas(self) -> int:
-        """Generation pods."""
+        """Generation pods, at the start."""
         return self.generation.layout.data if self.generation and self.generation.decoupled else 0
+
+    @property
+    def most_generation_replicas(self) -> int:
+        autoscaling = self.generation and self.generation.autoscaling
+        return autoscaling.most if autoscaling else self.generation_replicas
 
     @property
     def generation_devices(self) -> int:
@@ -89,6 +110,8 @@ def make_plan(spec: RLJobSpec) -> Plan:
         for replica in replicas
         for warning in check_backend(replica.field, replica.backend, replica.layout, replica.model)
     ]
+    if spec.generation.autoscale and spec.generation.replicas is not None:
+        warnings.append("spec.generation.autoscale is paused while spec.generation.replicas is set. Remove that.")
     for replica in replicas:
         _check_routing(spec, replica)
     groups = [replica.layout.tensor for replica in replicas]
@@ -135,6 +158,7 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
     if not decoupled:
         for field, is_set in (
             ("generation.replicas", chosen.replicas is not None),
+            ("generation.autoscale", chosen.autoscale is not None),
             ("generation.weightSync", chosen.weight_sync != "http"),
             ("generation.episodeProcesses", chosen.episode_processes is not None),
             ("algorithm.maxStaleness", spec.algorithm.max_staleness > 0),
@@ -155,9 +179,14 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
     layout = allocation.servers or allocation.layout("actor_gen")
     if backend == "hf":
         layout = Layout(layout.data * layout.pipeline, layout.tensor)
+    autoscaling = None
     if chosen.replicas is not None:
         layout = replace(layout, data=chosen.replicas)
-    return Generation(cast(GenerationBackend, backend), layout, decoupled)
+    elif limits := chosen.autoscale:
+        depth = spec.algorithm.max_staleness + 1
+        autoscaling = Autoscaling(limits.min_replicas, limits.max_replicas, spec.batch_size * depth, depth)
+        layout = replace(layout, data=autoscaling.within(layout.data))
+    return Generation(cast(GenerationBackend, backend), layout, decoupled, autoscaling)
 
 
 def _plan_replicas(spec: RLJobSpec, allocation: Allocation) -> list[Replica]:

@@ -1,9 +1,9 @@
 """What the control side (the operator or the local runner) and a worker tell each other."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 WorkerRole = Literal["trainer", "generation"]
@@ -58,6 +58,23 @@ class Assignment(Message):
     servers: list[str] = []  # `host:port` of generation servers; a host counts once for each address it resolves to
 
 
+_Measure = Annotated[float, Field(ge=0, le=1e9)]
+
+
+class Load(Message):
+    """How the fleet keeps up with the trainer: means over the last batches that had these servers throughout."""
+
+    servers: int = Field(ge=0, le=1 << 20)  # in service
+    batches: int = Field(0, ge=0, le=1 << 20)
+    seconds: _Measure = 0  # from one batch to the next
+    waiting_seconds: _Measure = 0  # of those, for the batch's tokens, tools and rewards
+    late_seconds: _Measure = 0  # how long after the trainer asked for it the batch's last token came
+    early_seconds: _Measure = 0  # or how long before
+    generating_seconds: _Measure = 0  # of the sample that had that token, without its tools
+    longest_tokens: _Measure = 0  # of that sample
+    token_seconds: _Measure = 0  # from one token of a sample to the next, with any wait for a server
+
+
 class Report(Message):
     """How a worker is doing."""
 
@@ -70,6 +87,7 @@ class Report(Message):
     checkpoint_step: int | None = None
     warnings: list[str] = []
     rehearsal: bool = False
+    load: Load | None = None  # trainer 0, with generation servers
 
 
 class Ending(StrEnum):

@@ -82,6 +82,23 @@ class ServerSlot(_Part):
     last_failure: Failure | None = Field(None, description="Why it last failed.")
 
 
+class Measured(_Part):
+    replicas: int = Field(description="The servers that the job should have had.")
+    token_seconds: float = Field(description="The time from one token of a sample to the next.")
+    crowding: float = Field(description="Batches being generated at once, for each server in service.")
+
+
+class AutoscaleStatus(_Part):
+    replicas: int = Field(description="The generation servers that the job should have.")
+    reason: str = Field("", description="The last decision, as one CamelCase word.")
+    message: str = Field("", description="The last decision, and why it was made.")
+    last_scale_time: Time | None = Field(None, description="When the number last changed.")
+    starting: bool = Field(True, description="Servers that were asked for have yet to come into service.")
+    startup_seconds: int = Field(0, description="How long the last new servers took from a node to service.")
+    before: Measured | None = Field(None, description="What was measured before the last change.")
+    lone_token_seconds: float | None = Field(None, description="A token's estimated time on an uncrowded server.")
+
+
 class Pinned(_Part):
     """What is fixed at the first start, so that a restart trains the same thing."""
 
@@ -114,6 +131,7 @@ class JobStatus(_Part):
     ready_replicas: int = Field(0, description="Generation servers that answer.")
     selector: str | None = Field(None, description="Selects the generation pods, for a HorizontalPodAutoscaler.")
     servers: list[ServerSlot] = Field([], description="The restarts of each generation server.")
+    autoscale: AutoscaleStatus | None = Field(None, description="What generation.autoscale has decided and learnt.")
     pinned: Pinned | None = Field(None, description="What was fixed at the first start.")
 
     @property

@@ -161,10 +161,28 @@ spec:
                     type: string
                     pattern: ^[1-9][0-9]{0,15}([KMGT]i|[kMGT])?$
                   replicas:
-                    description: Generation servers. Overrides the allocation's d, and is what `kubectl scale` sets.
+                    description: Generation servers. Overrides the allocation's d and autoscale, and is what `kubectl
+                      scale` sets.
                     type: integer
                     minimum: 0
                     maximum: 4096
+                  autoscale:
+                    description: Add and give back servers, starting from the allocation's d, so that a step takes the
+                      least device time.
+                    type: object
+                    required:
+                    - maxReplicas
+                    properties:
+                      minReplicas:
+                        description: 'The fewest generation servers. Default: 1.'
+                        type: integer
+                        minimum: 1
+                        maximum: 4096
+                      maxReplicas:
+                        description: The most generation servers.
+                        type: integer
+                        minimum: 1
+                        maximum: 4096
                   profile:
                     description: A hardware profile, in place of the job's.
                     type: string
@@ -1480,6 +1498,13 @@ spec:
             - fieldPath: .generation.replicas
               rule: '!has(self.generation) || !has(self.generation.replicas) || (has(self.allocation) && self.allocation.contains(''+''))'
               message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
+            - fieldPath: .generation.autoscale
+              rule: '!has(self.generation) || !has(self.generation.autoscale) || (has(self.allocation) && self.allocation.contains(''+''))'
+              message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
+            - fieldPath: .generation.autoscale.maxReplicas
+              rule: '!has(self.generation) || !has(self.generation.autoscale) || !has(self.generation.autoscale.minReplicas)
+                || self.generation.autoscale.minReplicas <= self.generation.autoscale.maxReplicas'
+              message: is less than minReplicas. Raise it.
             - fieldPath: .epochs
               rule: '!has(self.steps) || !has(self.epochs)'
               message: steps is set too. Keep one of them.
@@ -1794,6 +1819,51 @@ spec:
                         checkpointStep:
                           description: The trainer's furthest checkpoint up to that time.
                           type: integer
+              autoscale:
+                description: What generation.autoscale has decided and learnt.
+                type: object
+                required:
+                - replicas
+                properties:
+                  replicas:
+                    description: The generation servers that the job should have.
+                    type: integer
+                  reason:
+                    description: The last decision, as one CamelCase word.
+                    type: string
+                  message:
+                    description: The last decision, and why it was made.
+                    type: string
+                  lastScaleTime:
+                    description: When the number last changed.
+                    type: string
+                    format: date-time
+                  starting:
+                    description: Servers that were asked for have yet to come into service.
+                    type: boolean
+                  startupSeconds:
+                    description: How long the last new servers took from a node to service.
+                    type: integer
+                  before:
+                    description: What was measured before the last change.
+                    type: object
+                    required:
+                    - replicas
+                    - tokenSeconds
+                    - crowding
+                    properties:
+                      replicas:
+                        description: The servers that the job should have had.
+                        type: integer
+                      tokenSeconds:
+                        description: The time from one token of a sample to the next.
+                        type: number
+                      crowding:
+                        description: Batches being generated at once, for each server in service.
+                        type: number
+                  loneTokenSeconds:
+                    description: A token's estimated time on an uncrowded server.
+                    type: number
               pinned:
                 description: What was fixed at the first start.
                 type: object

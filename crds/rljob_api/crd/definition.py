@@ -21,6 +21,18 @@ _SPEC_RULES = [
         "(has(self.allocation) && self.allocation.contains('+'))",
         "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
     ),
+    (
+        ".generation.autoscale",
+        "!has(self.generation) || !has(self.generation.autoscale) || "
+        "(has(self.allocation) && self.allocation.contains('+'))",
+        "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
+    ),
+    (
+        ".generation.autoscale.maxReplicas",
+        "!has(self.generation) || !has(self.generation.autoscale) || !has(self.generation.autoscale.minReplicas) || "
+        "self.generation.autoscale.minReplicas <= self.generation.autoscale.maxReplicas",
+        "is less than minReplicas. Raise it.",
+    ),
     (".epochs", "!has(self.steps) || !has(self.epochs)", "steps is set too. Keep one of them."),
     (
         ".models.actor",

@@ -1,5 +1,6 @@
 """The generation servers. They hold no state, so each is replaced on its own while training goes on."""
 
+from rljob_api.lifecycle.autoscaling import fleet_size
 from rljob_api.lifecycle.turn import Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
@@ -13,13 +14,15 @@ MAX_FAILURES = 6
 def run_servers(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     if not (plan.generation and plan.generation.decoupled):
         return
-    slots, count = turn.status.servers, plan.generation_replicas
+    slots, count = turn.status.servers, fleet_size(turn, plan)
     slots += [ServerSlot() for _ in range(count - len(slots))]
     servers = {worker.id: worker for worker in turn.of_role("generation")}
     occupied = {worker.id.number for worker in servers.values() if turn.may_be_running(worker)}
-    ready = sum(worker.ready for worker in servers.values() if worker.id.number < count)
+    chosen = _choose_slots(slots, servers, count) if turn.status.autoscale else range(count)
+    ready = sum(worker.ready for worker in servers.values() if worker.id.number in chosen)
     causes = [obstacle.cause] if obstacle else []
-    for number, slot in enumerate(slots[:count]):
+    for number in chosen:
+        slot = slots[number]
         server = servers.get(WorkerId("generation", number, slot.attempt))
         if server and (outcome := turn.trouble(server) or turn.late_start(server, server.placed_at)):
             _replace(turn, slot, server, outcome, is_last=not ready)
@@ -32,6 +35,16 @@ def run_servers(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
         elif not (server and server.ready) and slot.last_failure:
             causes.append(Cause(slot.last_failure.reason, slot.last_failure.message))
     turn.set_condition("ServersReady", 0 < count == ready, _describe(ready, count, causes))
+
+
+def _choose_slots(slots: list[ServerSlot], servers: dict[WorkerId, Worker], count: int) -> list[int]:
+    """A fleet that shrinks loses those that have no machine before those that have one."""
+
+    def has_no_machine(number: int) -> bool:
+        server = servers.get(WorkerId("generation", number, slots[number].attempt))
+        return server is None or server.placed_at is None or server.kill_at is not None
+
+    return sorted(sorted(range(len(slots)), key=has_no_machine)[:count])
 
 
 def _replace(turn: Turn, slot: ServerSlot, server: Worker, outcome: Outcome, is_last: bool) -> None:

@@ -67,12 +67,29 @@ class TrainerSpec(Section):
     template: Template = Field({}, description=_TEMPLATE)
 
 
+class AutoscaleSpec(Section):
+    min_replicas: int = Field(1, ge=1, le=4096, description="The fewest generation servers.")
+    max_replicas: int = Field(ge=1, le=4096, description="The most generation servers.")
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.max_replicas < self.min_replicas:
+            raise FieldError("maxReplicas", f"is less than minReplicas ({self.min_replicas}). Raise it.")
+        return self
+
+
 class GenerationSpec(GeneratorSpec):
     replicas: int | None = Field(
         None,
         ge=0,
         le=4096,
-        description="Generation servers. Overrides the allocation's d, and is what `kubectl scale` sets.",
+        description="Generation servers. Overrides the allocation's d and autoscale, and is what `kubectl scale` sets.",
+        json_schema_extra=MUTABLE,
+    )
+    autoscale: AutoscaleSpec | None = Field(
+        None,
+        description="Add and give back servers, starting from the allocation's d, so that a step takes the least "
+        "device time.",
         json_schema_extra=MUTABLE,
     )
     profile: ObjectName | None = Field(None, description="A hardware profile, in place of the job's.")
