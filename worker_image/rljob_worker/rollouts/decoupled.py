@@ -1,5 +1,6 @@
 """Rollouts on generation servers. The first rank deals with them, and the others wait with it."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent import futures
@@ -33,8 +34,12 @@ class DecoupledRollouts:
             take_part(self._config.weights())
 
     def take(self, step: int) -> list[Group]:
+        asked_at = time.monotonic()
         self._wait(lambda first: first.admission.awaited())
-        return self._first.admission.take() if self._first else []
+        if not self._first:
+            return []
+        self._first.crew.note_taken(self._first.admission.upcoming(), asked_at)
+        return self._first.admission.take()
 
     def upcoming(self) -> list[Future[Group]]:
         return self._first.admission.upcoming() if self._first else []

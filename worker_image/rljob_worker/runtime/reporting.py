@@ -9,6 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
+from rljob_api.protocol import Load
+
 log = logging.getLogger(__name__)
 
 REHEARSAL_NOTE = "This is a rehearsal: a few steps on tiny random models. Its model and metrics mean nothing."
@@ -71,6 +73,13 @@ class Reporter:
     def waiting_for_servers(self, waiting: bool) -> None:
         """Time spent waiting for generation servers is not a stall."""
         self.send("waiting", waiting=waiting)
+
+    def load(self, load: Load) -> None:
+        self.send("load", load=load.model_dump())
+
+    def backlog(self, samples: int) -> None:
+        """Those that wait for a generation server or run on one."""
+        self.send("backlog", samples=samples)
 
     def training_began(self) -> None:
         """From now on there is work to lose, so a request to stop waits for a checkpoint."""

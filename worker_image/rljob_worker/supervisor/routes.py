@@ -82,12 +82,15 @@ class _Gauges(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         report, job = self._state.report, self._state.assignment.job_name
         idle = self._state.seconds_without_progress(time.monotonic())
+        late = report.load.late_seconds / report.load.seconds if report.load and report.load.seconds else None
         for name, meaning, value in (
             ("attempt", "Grows with every start of the trainer pods.", report.attempt),
             ("step", "The last finished step.", report.step),
             ("total_steps", "The steps that the job will run.", report.total_steps),
             ("checkpoint_step", "The step of the newest checkpoint.", report.checkpoint_step),
             ("waiting_for_servers", "1 while no generation server is ready.", report.waiting_for_servers),
+            ("backlog_samples", "Samples that wait for a generation server or run on one.", self._state.backlog),
+            ("token_waiting_share", "The share of recent time spent waiting for tokens.", late),
             ("seconds_since_progress", "Time since a rank of this pod showed a sign of life.", idle),
         ):
             if value is not None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljob_api.protocol import Assignment, Ending, Outcome, Report
+from rljob_api.protocol import Assignment, Ending, Load, Outcome, Report
 from rljob_api.spec.pods import PodSettings
 from rljob_worker.runtime.logs import Redactor
 from rljob_worker.supervisor.outcomes import outcome
@@ -28,6 +28,7 @@ class WorkerState:
     last_progress: float = 0.0
     pids: list[int] = field(default_factory=list)  # of the ranks that have met the others
     began: bool = False
+    backlog: int | None = None
     stop_requested_at: float | None = None
     stopped: Outcome | None = None
     endings: dict[int | None, Outcome] = field(default_factory=dict)
@@ -47,6 +48,10 @@ class WorkerState:
             case "waiting" if not rank and message["waiting"] != self.report.waiting_for_servers:
                 self.last_progress = now
                 self._update(waiting_for_servers=message["waiting"])
+            case "load":
+                self._update(load=Load.model_validate(message["load"]))
+            case "backlog":
+                self.backlog = message["samples"]
             case "warning":
                 self.warn(message["text"])
             case "started":

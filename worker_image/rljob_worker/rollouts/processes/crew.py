@@ -7,10 +7,12 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
+from weakref import WeakKeyDictionary
 
 from rljob_worker.core.records import Example, Group
 from rljob_worker.generation.base import Sampling
@@ -18,6 +20,7 @@ from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.episode import Rules, Task
 from rljob_worker.rollouts.fleet.bookings import Turn
 from rljob_worker.rollouts.fleet.members import Release
+from rljob_worker.rollouts.load import LoadMeter, Timing
 from rljob_worker.rollouts.processes import child
 from rljob_worker.rollouts.processes.episodes import EpisodeSetup, Finished, Run, run_episodes
 from rljob_worker.rollouts.processes.fleet import keep_fleet
@@ -64,6 +67,8 @@ class Crew:
     def __init__(self, config: RolloutsConfig, rules: Rules) -> None:
         self._reporter, self._age_ranks = config.reporter, itertools.count()
         self._failure: BaseException | None = None
+        self._meter = LoadMeter(config.reporter.load)
+        self._timings: WeakKeyDictionary[Future[Group], Timing] = WeakKeyDictionary()
         spec, count = config.spec, episode_processes(config.spec, usable_cpus())
         pairs = [Link.pair() for _ in range(count)]
         self._keeper = _Child.start([link for link, _ in pairs])
@@ -89,6 +94,10 @@ class Crew:
         player.running[turn] = example, group
         player.send(Run(turn, Task.of(example, samples, sampling, wants_experts)))
         return group
+
+    def note_taken(self, batch: Sequence[Future[Group]], asked_at: float) -> None:
+        """The trainer has these finished groups, which it asked for at that monotonic time."""
+        self._meter.note_batch([self._timings[group] for group in batch], asked_at, time.monotonic())
 
     def numbers(self) -> Counter[str]:
         """What they have reported, added up."""
@@ -135,8 +144,13 @@ class Crew:
             raise message
         if isinstance(message, Finished):
             example, group = sender.running.pop(message.turn)
+            self._timings[group] = message.timing
             group.set_result(Group(example, message.samples))
         else:
             sender.numbers = message.numbers
+            if sender is self._keeper:
+                numbers = self.numbers()
+                self._meter.note_servers(numbers["servers"], sender.heard_at)
+                self._reporter.backlog(numbers["backlog"])
             for warning in message.warnings:
                 self._reporter.warn(warning)
