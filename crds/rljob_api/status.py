@@ -98,6 +98,11 @@ class AutoscaleStatus(_Part):
     before: Measured | None = Field(None, description="What was measured before the last change.")
     lone_token_seconds: float | None = Field(None, description="A token's estimated time on an uncrowded server.")
 
+    def news_since(self, old: "AutoscaleStatus | None") -> tuple[str, str] | None:
+        """The reason and message of a decision that has been made since, for an event."""
+        decided = self.reason and (old is None or (old.reason, old.message) != (self.reason, self.message))
+        return (self.reason, self.message) if decided else None
+
 
 class Pinned(_Part):
     """What is fixed at the first start, so that a restart trains the same thing."""
