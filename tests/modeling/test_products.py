@@ -1,4 +1,4 @@
-"""oneDNN's linear layers against torch's own."""
+"""The linear layers and experts that are tuned for a CPU, against the plain ones."""
 
 import copy
 
@@ -6,9 +6,11 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeConfig, Qwen3MoeSparseMoeBlock
 from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.modeling.cpu import products
+from rljob_worker.modeling.cpu.experts import take_experts_in_turn
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -32,3 +34,29 @@ def test_outputs_and_gradients_are_the_same(rows, forward, backward, monkeypatch
 
     assert fast(micro_batches[0]).grad_fn.name() == "_LinearBackward"
     assert_close(results(fast), results(plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("frozen", [(), ("gate_up_proj",), ("gate_up_proj", "down_proj")])
+def test_experts_in_turn_equal_transformers_own(frozen, onednn, monkeypatch):
+    for name, value in {"ONEDNN_FORWARD": onednn, "ONEDNN_BACKWARD": onednn, "MIN_MULTIPLICATIONS": 0}.items():
+        monkeypatch.setattr(products, name, value)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "moe_intermediate_size": 16, "num_experts": 6, "experts_implementation": "eager"}
+    plain = Qwen3MoeSparseMoeBlock(Qwen3MoeConfig(**sizes))
+    for name, parameter in plain.experts.named_parameters():
+        nn.init.normal_(parameter, std=0.3).requires_grad_(name not in frozen)
+    fast = copy.deepcopy(plain)
+    take_experts_in_turn(fast)
+    hidden, shares = torch.randn(9, 24), torch.rand(9, 2)
+    chosen = torch.tensor([0, 2, 3, 4])[torch.rand(9, 4).argsort()[:, :2]]  # the second and the last get nothing
+
+    def results(block):
+        inputs = hidden.clone().requires_grad_(), shares.clone().requires_grad_()
+        outputs = block.experts(inputs[0], chosen, inputs[1])
+        outputs.sin().sum().backward()
+        return outputs, [each.grad for each in (*inputs, *block.experts.parameters())]
+
+    found = results(fast)
+    assert found[0].grad_fn.name() == "_InTurnBackward"
+    assert_close(found, results(plain), atol=1e-5, rtol=1e-5)

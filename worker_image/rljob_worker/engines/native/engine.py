@@ -22,6 +22,7 @@ from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
+from rljob_worker.modeling.cpu.experts import take_experts_in_turn
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
 
@@ -47,6 +48,8 @@ class TorchEngine(ParallelEngine):
                 torch.float32 if self._sharded and parameter.requires_grad else self._dtype
             )
         split_tensors(model, self._plan, grid)
+        if self._tuned_for_cpu:
+            take_experts_in_turn(model)
         self._spread = set(spread_experts(model, grid) if grid.layout.expert > 1 else ())
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", not config.keeps_whole))

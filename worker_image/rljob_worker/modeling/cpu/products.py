@@ -37,6 +37,11 @@ def packed_for_few_rows(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS) if suits_onednn(weight) else weight
 
 
+def input_gradient(d_outputs: Tensor, weight: Tensor) -> Tensor:
+    """`d_outputs @ weight`."""
+    return (product if ONEDNN_BACKWARD else nn.functional.linear)(d_outputs, weight.T)
+
+
 def weight_gradient(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left.T @ right`, on any device."""
     if not (ONEDNN_BACKWARD and suits_onednn(left)):
@@ -81,7 +86,5 @@ class _Linear(torch.autograd.Function):
             factors = d_rows, inputs.flatten(0, -2)
             d_weight = weight_gradient(*(reversed(factors) if ctx.transposed else factors))
         if for_inputs:
-            d_inputs = (product if ONEDNN_BACKWARD else nn.functional.linear)(
-                d_outputs, weight if ctx.transposed else weight.T
-            )
+            d_inputs = input_gradient(d_outputs, weight.T if ctx.transposed else weight)
         return d_inputs, d_weight, d_rows.sum(0) if for_bias else None, None
