@@ -81,13 +81,14 @@ class Report(Message):
     attempt: int = 0
     step: int = 0
     total_steps: int | None = None  # known once training has begun
-    metrics: dict[str, float] = {}  # the last step's
     activity: str = ""  # what it is doing, in a few words
     waiting_for_servers: bool = False
     checkpoint_step: int | None = None
-    warnings: list[str] = []
     rehearsal: bool = False
     load: Load | None = None  # trainer 0, with generation servers
+    # These come last, since the end of a pod's last words may be cut off.
+    metrics: dict[str, float] = {}  # the last step's
+    warnings: list[str] = []
 
 
 class Ending(StrEnum):

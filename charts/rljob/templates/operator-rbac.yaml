@@ -53,7 +53,7 @@ rules:
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, create, patch]}
   {{- end }}
   {{- if has "kueue" $enabled }}
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [delete]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, delete]}
   {{- end }}
   {{- if has "volcano" $enabled }}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [get, create, delete]}

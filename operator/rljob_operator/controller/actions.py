@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rljob_api.lifecycle import Decision, WorkerId
-from rljob_api.status import Phase, Pinned
+from rljob_api.lifecycle import Decision, Worker, WorkerId
+from rljob_api.status import Pinned
 from rljob_operator.controller.cache import Cache
 from rljob_operator.controller.requests import create, together
 from rljob_operator.jobs.config import Config
@@ -54,13 +54,23 @@ def _finished_gangs(pods: list[Pod], decision: Decision) -> set[int]:
     if scheduler not in GANG_KINDS:
         return set()
     trainers = [pod.worker for pod in pods if pod.worker.id.role == "trainer"]
-    # Kueue ends a gang that succeeded by itself, while deleting its Workload would delete the pods and their logs.
-    over = status.finished and not (scheduler == "kueue" and status.phase is Phase.SUCCEEDED)
     known = {status.attempt - 1, status.attempt, *(worker.id.attempt for worker in trainers)}
+    if scheduler == "kueue":
+        known = _never_finished_by_kueue(trainers, decision)
     running = {
         worker.id.attempt for worker in trainers if worker.ended_at is None and worker.id not in decision.abandoned
     }
-    return {attempt for attempt in known - running if 0 <= attempt < status.attempt + over}
+    return {attempt for attempt in known - running if 0 <= attempt < status.attempt + status.finished}
+
+
+def _never_finished_by_kueue(trainers: list[Worker], decision: Decision) -> set[int]:
+    """It finishes a gang once every pod's phase is final. Deleting the Workload before that deletes the logs too.
+
+    A deleted pod that has no node is made final by Kubernetes within half a minute; one on a dead node is not.
+    """
+    with_logs = {worker.id.attempt for worker in trainers if worker.kill_at is None}
+    unplaced = {worker.id.attempt for worker in trainers if worker.placed_at is None} - with_logs
+    return unplaced | {worker.id.attempt for worker in trainers if worker.id in decision.abandoned}
 
 
 class Executor:

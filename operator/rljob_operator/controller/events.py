@@ -10,7 +10,6 @@ from rljob_operator.controller import metrics
 from rljob_operator.jobs.job import Job
 from rljob_operator.kube.async_client import AsyncKube
 from rljob_operator.kube.errors import ApiError
-from rljob_operator.kube.kinds import EVENTS
 
 log = logging.getLogger(__name__)
 
@@ -45,17 +44,6 @@ async def record(api: AsyncKube, job: Job, cause: Cause) -> None:
         await api.create(event)
     except ApiError as error:
         log.warning("%s: the event was not recorded: %s", job.key, error)
-
-
-async def latest_warning(api: AsyncKube, namespace: str, pod_uid: str) -> Cause | None:
-    selector = f"involvedObject.uid={pod_uid},type=Warning,source=kubelet"
-    events = [event async for event in api.each(EVENTS, namespace, fieldSelector=selector)]
-    if not events:
-        return None
-    event = max(events, key=lambda event: event.get("lastTimestamp") or "")
-    message = event.get("message", "")
-    missing = "not found" in message and ("secret" in message or "configmap" in message)
-    return Cause("MissingSecretOrConfigMap" if missing else event.get("reason") or "ContainerCreating", message)
 
 
 def _news(old: JobStatus, new: JobStatus) -> Iterator[Cause]:

@@ -13,7 +13,8 @@ from rljob_api.protocol import Report
 from rljob_api.status import JobStatus, Phase, Pinned
 from rljob_operator.controller.actions import Changes, Executor
 from rljob_operator.controller.cache import Cache
-from rljob_operator.controller.events import announce, latest_warning, record
+from rljob_operator.controller.events import announce, record
+from rljob_operator.controller.explain import Explanations
 from rljob_operator.controller.images import pin_digests
 from rljob_operator.controller.prepare import Preparer
 from rljob_operator.controller.restore import Restorer
@@ -21,12 +22,11 @@ from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import JOB_LABEL, ROLE_LABEL, UID_LABEL, Key
 from rljob_operator.jobs.objects.storage import output_uri
-from rljob_operator.jobs.pod import CREATING, Pod
+from rljob_operator.jobs.pod import Pod
 from rljob_operator.kube.async_client import AsyncKube
 from rljob_operator.kube.kinds import JOBS, PODS
 
 _MAX_RETRY_SECONDS = 30
-_EXPLAIN_SECONDS = 20
 
 
 @dataclass
@@ -41,8 +41,7 @@ class Memory:
     intact: bool = False  # all that it owns was in place at the last check
     published: bool = False  # its Services have been made
     reports: dict[WorkerId, Report] = field(default_factory=dict)
-    explanation: Cause | None = None  # of why a container is not being created
-    explained_at: float = 0.0
+    explanations: Explanations = field(default_factory=Explanations)
 
     def block(self, obstacle: Obstacle, now: float) -> None:
         self.obstacle, self.delay = obstacle, min(2 * self.delay or 1, _MAX_RETRY_SECONDS)
@@ -164,8 +163,7 @@ class Reconciler:
         return decide_with(memory.obstacle)
 
     def _worker(self, pod: Pod, memory: Memory) -> Worker:
-        waiting = memory.explanation if pod.worker.waiting is CREATING else None
-        return replace(pod.worker, report=memory.reports.get(pod.worker.id), waiting=waiting or pod.worker.waiting)
+        return replace(pod.worker, report=memory.reports.get(pod.worker.id), waiting=memory.explanations.of(pod))
 
     async def _store(self, job: Job, status: JobStatus) -> None:
         """Fails with a conflict if the job has changed since it was read."""
@@ -195,7 +193,8 @@ class Reconciler:
             memory.block(blocked.obstacle, self._clock())
         if memory.obstacle != before:
             return self._clock()
-        explain_at = await self._explain(job, look.pods, memory)
+        in_kueue = status.pinned is not None and status.pinned.scheduler == "kueue"
+        explain_at = await memory.explanations.look_up(self._api, look.pods, in_kueue, self._clock())
         return min(filter(None, (memory.retry_at, explain_at)), default=None)
 
     async def _restore(self, look: Look, pinned: Pinned) -> None:
@@ -210,23 +209,10 @@ class Reconciler:
             raise
         memory.intact, memory.published = True, any(pod.worker.placed_at is not None for pod in look.live)
 
-    async def _explain(self, job: Job, pods: list[Pod], memory: Memory) -> float | None:
-        """Why a volume cannot be mounted is told only in the pod's events."""
-        stuck = next((pod for pod in pods if pod.worker.waiting is CREATING), None)
-        if stuck is None:
-            memory.explanation = None
-            return None
-        due = max(stuck.worker.placed_at or 0, memory.explained_at) + _EXPLAIN_SECONDS
-        if due > self._clock():
-            return due
-        memory.explained_at = self._clock()
-        memory.explanation = await latest_warning(self._api, job.names.namespace, stuck.uid)
-        return self._clock()
-
     async def _forget(self, key: Key) -> None:
         """Owner references remove what a deleted job has made. Only Kueue must be told to let go of its pods."""
         self.memories.pop(key, None)
-        held = {pod.held_by for pod in self._cache.pods.get(key, {}).values() if pod.held_by}
+        held = {pod.group for pod in self._cache.pods.get(key, {}).values() if pod.group and pod.held}
         if held and "kueue" in self._config.scheduling.enabled and await self._api.get(JOBS, *key) is None:
             for gang in held:
                 await self._executor.release(key.namespace, "kueue", gang)

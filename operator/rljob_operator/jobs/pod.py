@@ -2,21 +2,16 @@
 
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
 from rljob_api.lifecycle import Cause, Worker, WorkerId
-from rljob_api.protocol import Ending, Outcome
 from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_api.status import parse_time
+from rljob_operator.jobs.endings import outcome_of, time_of
 from rljob_operator.jobs.names import ATTEMPT_LABEL, INDEX_LABEL, JOB_LABEL, KUEUE_GROUP_LABEL, ROLE_LABEL, Key
 from rljob_operator.kube.kinds import Object
 
 CREATING = Cause("ContainerCreating", "Its image is being pulled and its volumes mounted.")
+QUEUED = Cause("Queued", "Waiting for its turn in the queue.")
 _PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
-# Kubernetes' own condition, and Kueue's.
-_DISRUPTIONS = ("DisruptionTarget", "TerminationTarget")
-# A kubelet that turns a pod away, or shuts down, is no fault of the job's.
-_NODE_FAULTS = ("OutOf", "NodeAffinity", "NodeShutdown", "Terminated", "UnexpectedAdmissionError")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +28,8 @@ class Pod:
     image_id: str
     forced: bool  # already deleted without a grace period: only a finalizer holds it
     lingering: bool  # our container has ended, but a sidecar holds on to the pod's devices
-    held_by: str | None  # the Kueue pod group whose finalizer keeps it from being deleted
+    group: str | None  # Kueue's, which is also the name of its Workload
+    held: bool  # it is deleted, but a finalizer keeps it
 
     @property
     def reachable(self) -> bool:
@@ -50,7 +46,6 @@ class Pod:
         told_to_end = body["spec"].get("activeDeadlineSeconds") == 1
         identity = _identity(labels)
         owners = metadata.get("ownerReferences", ()) if identity else ()
-        held = "deletionTimestamp" in metadata and metadata.get("finalizers")
         return cls(
             key=Key(metadata["namespace"], labels.get(JOB_LABEL, "")),
             name=metadata["name"],
@@ -62,7 +57,8 @@ class Pod:
             image_id=main.get("imageID", ""),
             forced=metadata.get("deletionGracePeriodSeconds") == 0,
             lingering="terminated" in main.get("state", {}) and sidecar_runs and not told_to_end,
-            held_by=labels.get(KUEUE_GROUP_LABEL) if held else None,
+            group=labels.get(KUEUE_GROUP_LABEL),
+            held="deletionTimestamp" in metadata and bool(metadata.get("finalizers")),
         )
 
 
@@ -76,37 +72,34 @@ def _identity(labels: dict[str, str]) -> WorkerId | None:
 def _worker(identity: WorkerId, body: Object, main: Object) -> Worker:
     metadata, status = body["metadata"], body.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
-    kill_at, placed = _time(metadata, "deletionTimestamp"), "nodeName" in body["spec"]
+    kill_at, placed = time_of(metadata, "deletionTimestamp"), "nodeName" in body["spec"]
     terminated = main.get("state", {}).get("terminated")
     ended_at = None
     if terminated or status.get("phase") in ("Failed", "Succeeded") or (kill_at is not None and not placed):
-        times = [_time(condition, "lastTransitionTime") or 0 for condition in conditions.values()]
-        ended_at = _time(terminated or {}, "finishedAt") or max([*times, parse_time(metadata["creationTimestamp"])])
+        times = [time_of(condition, "lastTransitionTime") or 0 for condition in conditions.values()]
+        ended_at = time_of(terminated or {}, "finishedAt") or max([*times, parse_time(metadata["creationTimestamp"])])
     up, silent_since = _answers(body, main, conditions)
-    outcome = None if ended_at is None else _ending(status, terminated, ended_at)
-    disruption = _disruption(metadata, conditions) if kill_at is not None or ended_at is not None else None
-    done = outcome is not None and outcome.ending is Ending.DONE
-    if disruption and not done and (ended_at is None or not placed or disruption.time <= ended_at):
-        outcome = disruption.model_copy(update={"report": outcome and outcome.report})
+    waiting = None if up else _waiting(status, conditions.get("PodScheduled", {}))
+    outcome = outcome_of(body, conditions, terminated, ended_at, waiting)
     return Worker(
         id=identity,
-        placed_at=_time(conditions.get("PodScheduled", {}), "lastTransitionTime") if placed else None,
+        placed_at=time_of(conditions.get("PodScheduled", {}), "lastTransitionTime") if placed else None,
         up=up,
         silent_since=silent_since,
         kill_at=kill_at,
         ended_at=ended_at,
         outcome=outcome,
-        waiting=None if up or outcome else _waiting(status, conditions.get("PodScheduled", {})),
+        waiting=None if outcome else waiting,
     )
 
 
 def _answers(body: Object, main: Object, conditions: dict[str, Object]) -> tuple[bool, float | None]:
     """The kubelet's readiness probe tells: it needs no route from the operator, and its times are stored."""
-    started = _time(main.get("state", {}).get("running", {}), "startedAt")
+    started = time_of(main.get("state", {}).get("running", {}), "startedAt")
     if started is None:
         return False, None
     ready = conditions.get("Ready", {})
-    changed = _time(ready, "lastTransitionTime") or 0
+    changed = time_of(ready, "lastTransitionTime") or 0
     # When a node is lost, only Ready turns false: nobody is left to update the containers.
     containers_ready = conditions.get("ContainersReady", {}).get("status") == "True"
     node_lost = ready.get("status") == "False" and containers_ready and not body["spec"].get("readinessGates")
@@ -115,55 +108,11 @@ def _answers(body: Object, main: Object, conditions: dict[str, Object]) -> tuple
     return (True, changed) if node_lost or changed > started else (False, None)
 
 
-def _ending(status: Object, terminated: Object | None, ended_at: float) -> Outcome:
-    own = _last_words(terminated or {})
-    time, report = (own.time or ended_at, own.report) if own else (ended_at, None)
-    reason = status.get("reason", "")
-    if own and own.ending in (Ending.DONE, Ending.FAILED):
-        return own.model_copy(update={"time": time})
-    if reason:
-        # Without a disruption condition, an eviction means that the pod outgrew its own limits.
-        ending = Ending.PREEMPTED if reason.startswith(_NODE_FAULTS) else Ending.RETRY
-        return Outcome(ending=ending, reason=reason, message=status.get("message", ""), time=time, report=report)
-    if terminated and terminated.get("reason") == "OOMKilled":
-        message = "ran out of memory. Raise the pod's memory limit, or lower maxTokensPerMicroBatch."
-        return Outcome(ending=Ending.RETRY, reason="OOMKilled", message=message, time=time, report=report)
-    if own:
-        return own.model_copy(update={"time": time})
-    if terminated and terminated.get("reason") == "StartError":
-        return Outcome(ending=Ending.RETRY, reason="StartError", message=terminated.get("message", ""), time=time)
-    for container in status.get("initContainerStatuses", ()):
-        if not terminated and (code := container.get("state", {}).get("terminated", {}).get("exitCode")):
-            message = f"its init container {container['name']} ended with exit code {code}."
-            return Outcome(ending=Ending.RETRY, reason="InitContainerFailed", message=message, time=time)
-    code = f" with exit code {terminated.get('exitCode')}" if terminated else ""
-    return Outcome(ending=Ending.RETRY, reason="Killed", message=f"ended{code} without saying why.", time=time)
-
-
-def _last_words(terminated: Object) -> Outcome | None:
-    try:
-        return Outcome.model_validate_json(terminated.get("message", ""))
-    except ValidationError:
-        return None
-
-
-def _disruption(metadata: Object, conditions: dict[str, Object]) -> Outcome | None:
-    for kind in _DISRUPTIONS:
-        if (condition := conditions.get(kind, {})).get("status") == "True":
-            reason = "Preempted" if "Preempt" in condition.get("reason", "") or kind != _DISRUPTIONS[0] else "Evicted"
-            message, time = condition.get("message", ""), _time(condition, "lastTransitionTime") or 0
-            return Outcome(ending=Ending.PREEMPTED, reason=reason, message=message, time=time)
-    if (kill_at := _time(metadata, "deletionTimestamp")) is not None:
-        time = kill_at - metadata.get("deletionGracePeriodSeconds", 0)
-        return Outcome(ending=Ending.PREEMPTED, reason="Deleted", message="its pod was deleted.", time=time)
-    return None
-
-
 def _waiting(status: Object, scheduled: Object) -> Cause | None:
     if scheduled.get("status") == "False":
         message = scheduled.get("message", "")
         if scheduled.get("reason") == "SchedulingGated":
-            return Cause("Queued", "Waiting for its turn in the queue.")
+            return QUEUED
         return Cause("ClaimNotBound" if "persistentvolumeclaim" in message.lower() else "Unschedulable", message)
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting", {})
@@ -175,7 +124,3 @@ def _waiting(status: Object, scheduled: Object) -> Cause | None:
         if reason:
             return CREATING if reason in ("ContainerCreating", "PodInitializing") else Cause(reason, message)
     return None
-
-
-def _time(source: Object, field: str) -> int | None:
-    return parse_time(source[field]) if source.get(field) else None

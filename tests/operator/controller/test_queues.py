@@ -86,18 +86,21 @@ def test_a_job_that_kueue_preempts_queues_again_as_a_new_group(team):
     team.set_status("kueued-trainer-0-0", kubelet.unschedulable(time.time(), "gated", "SchedulingGated"))
     team.until("kueued", phase="Pending", reason="Queued")
     (first,) = {admit(team, pods[pod]) for pod in PODS_AT_FIRST[:2]}
+    reserved = {"type": "QuotaReserved", "status": "False", "message": "2 more needed"}
+    team.request("PATCH", workloads, first, {"status": {"conditions": [reserved]}})
+    team.until("kueued", reason="Queued", message="Kueue has not admitted it: 2 more needed")
     for pod in ("kueued-trainer-0-0", "kueued-trainer-0-1"):
         team.run(pod)
     now = time.time()
     team.set_status("kueued-trainer-0-0", kubelet.disrupted(kubelet.running(now), now, "Evicted", "TerminationTarget"))
     team.request("DELETE", PODS, "kueued-trainer-0-0")
     team.until("kueued", phase="Restarting", reason="Preempted", failures=0)
-    assert team.request("GET", workloads, first), "the quota is given up only when the pods have stopped"
     for pod in ("kueued-trainer-0-0", "kueued-trainer-0-1"):
         team.end(pod, "preempted")
     # The finalizer still holds the old pods.
     pods = team.until_pods("kueued", *PODS_AT_FIRST, "trainer-1-0", "trainer-1-1")
     second = admit(team, pods["trainer-1-0"])
-    assert first != second and not team.request("GET", workloads, first)
+    assert first != second
+    assert team.request("GET", workloads, first), "Kueue finishes it, and would take the pods' logs with a deleted one"
     team.request("DELETE", JOBS, "kueued")
     wait_for(lambda: not team.request("GET", workloads, second), "the deleted job's Workload to go")

@@ -6,7 +6,7 @@ import pytest
 
 from rljob_api.errors import ManifestError
 from rljob_api.lifecycle import WorkerId
-from rljob_api.protocol import Assignment
+from rljob_api.protocol import Assignment, Outcome, Report
 from rljob_api.status import Pinned, format_time
 from rljob_api.validation import parse_job
 from rljob_operator.controller.images import _with_digest
@@ -44,8 +44,9 @@ def job_of(name="job", **spec):
     return Job.read(manifest(name, METADATA | {"name": name}, **spec))
 
 
-def pod_of(job, role="trainer", number=0, attempt=0):
-    return worker_pod(job, Pinned(trainer_image="t", generation_image="g"), WorkerId(role, number, attempt), CONFIG)
+def pod_of(job, role="trainer", number=0, attempt=0, scheduler="none"):
+    pinned = Pinned(trainer_image="t", generation_image="g", scheduler=scheduler)
+    return worker_pod(job, pinned, WorkerId(role, number, attempt), CONFIG)
 
 
 def main(pod):
@@ -166,6 +167,8 @@ def test_servers_get_staging_space_and_a_claim_only_if_weights_come_through_it()
     pod = pod_of(job_of(generation={"stagingSize": "40Gi"}, **DECOUPLED), "generation")
     assert volume_at(pod, "/scratch")["emptyDir"] == {"sizeLimit": "40Gi"}
     assert main(pod)["resources"]["requests"] == {"ephemeral-storage": "40Gi"}
+    queued = pod_of(job_of(generation={"stagingSize": "40Gi"}, **DECOUPLED), "generation", scheduler="kueue")
+    assert not main(queued)["resources"].get("requests")
     assert not any("persistentVolumeClaim" in volume for volume in pod["spec"]["volumes"])
     assert volume_at(pod_of(job_of(generation={"weightSync": "storage"}, **DECOUPLED), "generation"), "/storage")
 
@@ -193,16 +196,31 @@ def test_an_image_is_pinned_only_to_a_digest_that_can_be_pulled(image, image_id,
     assert _with_digest(image, image_id) == pinned
 
 
+def by_kueue(reason):
+    return kubelet.disrupted(kubelet.ended(9, "preempted"), 8, f"WorkloadEvictedDueTo{reason}", "TerminationTarget")
+
+
 ENDINGS = {
     "own words": (kubelet.ended(9, "failed", "BadData"), ("failed", "BadData")),
     "no words": (kubelet.ended(9), ("retry", "Killed")),
     "a rank out of memory": (kubelet.ended(9, "retry", container_reason="OOMKilled"), ("retry", "OOMKilled")),
     "own disk limit": (kubelet.ended(9, "preempted") | {"reason": "Evicted"}, ("retry", "Evicted")),
     "node pressure": (
-        kubelet.disrupted(kubelet.ended(9) | {"reason": "Evicted"}, 8, "TerminationByKubelet"),
+        kubelet.disrupted(kubelet.ended(9) | {"reason": "Evicted"}, 11, "TerminationByKubelet"),
         ("preempted", "Evicted"),
     ),
-    "kueue": (kubelet.disrupted(kubelet.ended(9), 8, "Stopped", "TerminationTarget"), ("preempted", "Preempted")),
+    "a full node": (
+        {
+            "phase": "Failed",
+            "reason": "Evicted",
+            "message": "The node had condition: [DiskPressure]. ",
+        },
+        ("preempted", "Evicted"),
+    ),
+    "devices apart": ({"phase": "Failed", "reason": "TopologyAffinityError"}, ("preempted", "TopologyAffinityError")),
+    "kueue's timeout": (by_kueue("PodsReadyTimeout"), ("retry", "PodsReadyTimeout")),
+    "kueue's limit": (by_kueue("DeactivatedDueToMaximumExecutionTimeExceeded"), ("failed", "Deactivated")),
+    "kueue": (by_kueue("Preempted"), ("preempted", "Preempted")),
     "failed before": (kubelet.disrupted(kubelet.ended(9, "retry", "Own"), 10, "Eviction"), ("retry", "Own")),
     "done meanwhile": (kubelet.disrupted(kubelet.ended(9, "done"), 8, "Eviction"), ("done", "")),
     "turned away": ({"phase": "Failed", "reason": "OutOfnvidia.com/gpu"}, ("preempted", "OutOfnvidia.com/gpu")),
@@ -225,6 +243,19 @@ def test_how_a_pod_ended(case):
     worker = read(status)
     assert (worker.outcome.ending, worker.outcome.reason) == expected
     assert worker.ended_at is not None
+
+
+def test_last_words_that_the_kubelet_cut_off_tell_less_but_nothing_false():
+    metrics = {f"reward/{number}": 1234.5678 for number in range(120)}
+    report = Report(step=1500, total_steps=1500, checkpoint_step=1500, rehearsal=True, metrics=metrics)
+    words = Outcome(ending="done", message="Done, at last.", time=9, report=report).model_dump_json()
+    status = kubelet.ended(9, "done")
+    for containers in range(3, 25):
+        status["containerStatuses"][0]["state"]["terminated"]["message"] = words[: 12288 // containers]
+        outcome = read(status).outcome
+        assert (outcome.ending, outcome.message) == ("done", "Done, at last.")
+        assert outcome.report.model_copy(update={"metrics": metrics}) == report
+        assert outcome.report.metrics and outcome.report.metrics.items() <= metrics.items()
 
 
 def test_a_pod_that_is_slow_to_start_is_not_taken_for_frozen():

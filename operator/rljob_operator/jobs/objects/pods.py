@@ -122,13 +122,15 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         volumes.append(({"name": mount["name"], "persistentVolumeClaim": claim}, mount))
         env.append({"name": "HF_HUB_CACHE", "value": f"{_MODEL_CACHE}/hub"})
         env += [] if cache.read_only else [{"name": "HF_DATASETS_CACHE", "value": f"{_MODEL_CACHE}/datasets"}]
+    # Kueue never admits a pod that requests something for which its queue has no quota.
+    may_request_disk = pinned.scheduler != "kueue"
     container = {
         "command": ["python", "-m", "rljob_worker"],
         "imagePullPolicy": chart.image_pull_policy,
         "workingDir": _WORKING_DIRECTORY,
         "env": env,
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "resources": {"requests": {"ephemeral-storage": staging} if staging else {}},
+        "resources": {"requests": {"ephemeral-storage": staging} if staging and may_request_disk else {}},
         "volumeMounts": [mount for _, mount in volumes],
         "readinessProbe": {
             "httpGet": {"path": HEALTH_ROUTE, "port": HTTP_PORT},
