@@ -1,14 +1,18 @@
 """A plan as `rljob plan` prints it."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from rljob.sizing import GIB, Sizing
+from rljob.sizing import Sizing
 from rljob.terminal import table
+from rljob_api.auto.search import Option
 from rljob_api.dimensions import Dimensions
+from rljob_api.hardware import GIB
 from rljob_api.plan import Plan, Replica
 from rljob_api.spec import RLJob
 
 _PODS_LISTED = 8
+_OPTIONS_LISTED = 4
 _PARTS = {
     "weights": "weights",
     "optimizer": "optimizer",
@@ -23,10 +27,17 @@ _PARTS = {
 }
 
 
-def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str]) -> dict[str, Any]:
-    return {
-        "name": job.name,
-        "algorithm": job.spec.algorithm.name,
+def plan_as_json(
+    job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str], options: Sequence[Option] = ()
+) -> dict[str, Any]:
+    named = {"name": job.name, "algorithm": job.spec.algorithm.name, "allocation": job.spec.allocation}
+    if plan.provisional:
+        return named | {"options": [], "warnings": warnings}
+    return named | {
+        "options": [
+            option.choice.model_dump() | {"secondsSpentOn": option.seconds, "memoryBytes": option.memory}
+            for option in options[:_OPTIONS_LISTED]
+        ],
         "trainerDevices": plan.trainer_devices,
         "trainerPods": plan.trainer_pods,
         "devicesPerPod": plan.devices_per_pod,
@@ -60,13 +71,52 @@ def plan_as_json(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[s
     }
 
 
-def plan_as_text(job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str]) -> str:
+def plan_as_text(
+    job: RLJob, plan: Plan, sizing: Sizing | None, warnings: list[str], options: Sequence[Option] = ()
+) -> str:
+    warned = [f"warning: {warning}" for warning in warnings]
+    if plan.provisional:
+        unknown = (
+            "The job chooses its allocation at its first start. To see it now, name a config.json with --model-config."
+        )
+        return "\n".join(
+            [
+                f"{job.name}: {job.spec.algorithm.name} on {_count(job.spec.devices or 1, 'device')}",
+                "",
+                unknown,
+                *warned,
+            ]
+        )
     total = plan.trainer_devices + plan.generation_devices
     rehearsal = ", as a rehearsal on tiny random models" if job.spec.rehearsal else ""
     lines = [f"{job.name}: {job.spec.algorithm.name} on {_count(total, 'device')}{rehearsal}", ""]
+    lines += _options(options[:_OPTIONS_LISTED]) if options else []
     lines += [*table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
     lines += [*table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
-    return "\n".join(lines + _sizes(job, sizing) + [f"warning: {warning}" for warning in warnings]).rstrip()
+    return "\n".join(lines + _sizes(job, sizing) + warned).rstrip()
+
+
+def _options(options: Sequence[Option]) -> list[str]:
+    best = options[0]
+    spent = ", ".join(f"{seconds:.3g} s {name}" for name, seconds in best.seconds.items())
+    rows = [
+        (
+            option.choice.allocation,
+            "yes" if option.choice.activation_checkpointing else "no",
+            str(option.choice.max_tokens_per_micro_batch),
+            f"{option.memory / GIB:.1f}",
+            f"{option.choice.step_seconds:g} s",
+            "chosen" if option is best else option.why_slower_than(best),
+        )
+        for option in options
+    ]
+    return [
+        f"Allocation: {best.choice}, for each {best.choice.hardware}.",
+        f"A step: about {best.choice.step_seconds:g} s, without rewards and tools: {spent}.",
+        "",
+        *table([("ALLOCATION", "CHECKPOINTING", "MICRO-BATCH", "GIB", "A STEP", "WHY"), *rows]),
+        "",
+    ]
 
 
 def _pods(plan: Plan) -> list[tuple[str, ...]]:

@@ -1,19 +1,22 @@
 """The part of `rljob plan` that needs the models' sizes: their weights, and the memory and disk that they take."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rljob.model_files import find_config, read_config
 from rljob_api import memory as estimates
+from rljob_api.auto.search import Option, find_options
 from rljob_api.dimensions import Dimensions
-from rljob_api.errors import ManifestError
+from rljob_api.errors import ManifestError, suggest
+from rljob_api.hardware import GIB, GPUS, Hardware, cpu, find_gpu
 from rljob_api.manifest import Manifest
-from rljob_api.plan import Plan
+from rljob_api.plan import Plan, make_plan
 from rljob_api.spec import RLJobSpec
 
-GIB = 1 << 30
 _FIXES = {
     "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch if it is set. "
     "A sequence of data.maxTokens and sampling.maxNewTokens runs in one pass, which only the "
@@ -41,16 +44,40 @@ class Sizing:
         return {role: sum(parts.values()) for role, parts in self.parts.items()}
 
 
-def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Path | None, gib: float) -> Sizing | None:
-    """None unless every model's config is at hand. `config_file` stands in for those that are not."""
+def find_hardware(spec: RLJobSpec, gpu: str | None, gib: float | None) -> Hardware:
+    """The GPU that is named, or that the job's profile has in its name, or else an H100. A CPU is this machine's."""
+    if gpu and not find_gpu(gpu):
+        raise ManifestError(f"--gpu: `{gpu}` is not known. {suggest(gpu.upper(), [each.name for each in GPUS])}")
+    hardware = find_gpu(gpu or spec.trainer.profile or spec.profile or "") or find_gpu("H100")
+    assert hardware
+    if spec.accelerator == "cpu":
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        hardware = cpu(cores or 1, hardware.memory)
+    return hardware.with_memory(int(gib * GIB)) if gib else hardware
+
+
+def search_allocations(
+    manifest: Manifest, spec: RLJobSpec, config_file: Path | None, hardware: Hardware
+) -> list[Option]:
+    """For `allocation: auto`, the quickest first. Empty unless every model's config is at hand."""
+    configs = _find_configs(manifest, make_plan(spec), config_file)
+    return find_options(spec, configs, hardware) if all(configs.values()) else []
+
+
+def _find_configs(manifest: Manifest, plan: Plan, config_file: Path | None) -> dict[str, dict[str, Any]]:
     given = read_config(config_file) if config_file else None
     if config_file and not Dimensions.read(given or {}):
         raise ManifestError(f"--model-config: {config_file} is not a model's config.json with its sizes.")
+    return {replica.name: find_config(manifest, replica.model) or given or {} for replica in plan.replicas}
+
+
+def find_sizing(manifest: Manifest, spec: RLJobSpec, plan: Plan, config_file: Path | None, gib: float) -> Sizing | None:
+    """None unless every model's config is at hand. `config_file` stands in for those that are not."""
     sizes = {}
-    for replica in plan.replicas:
-        if not (found := Dimensions.read(find_config(manifest, replica.model) or given or {})):
+    for name, config in _find_configs(manifest, plan, config_file).items():
+        if not (found := Dimensions.read(config)):
             return None
-        sizes[replica.name] = found
+        sizes[name] = found
     on_gpu = spec.accelerator != "cpu"
     gpu_bytes = int(gib * GIB) if on_gpu else None
     memory = estimates.estimate_memory(spec, plan, sizes, gpu_bytes)

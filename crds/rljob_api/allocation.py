@@ -13,6 +13,7 @@ GenerationBackend = Literal["hf", "vllm", "sglang"]
 CALLS: tuple[Call, ...] = get_args(Call)
 GENERATION_BACKENDS: tuple[str, ...] = get_args(GenerationBackend)
 TRAINING_BACKENDS = ("hf", "fsdp", "deepspeed", "megatron", "mock", "mock_train")
+AUTO = "auto"
 MAX_ALLOCATION_LENGTH = 512
 MAX_DEVICES = 65536
 
@@ -74,7 +75,8 @@ class Layout:
 
 
 def divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 @dataclass(frozen=True)

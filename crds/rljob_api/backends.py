@@ -83,14 +83,14 @@ def check_divisible(field: str, layout: Layout, config: Mapping[str, Any], serve
             raise _not_divisible(field, layout, "p", f"number of layers is {count}", working)
     for count in sizes_named(config, _QUERY_HEADS).values():
         if count % (layout.context * layout.tensor) and layout.context > 1:
-            nearest = layout.with_sizes(context=math.gcd(layout.context, count // layout.tensor))
             raise ManifestError(
-                f"{field}: it has {count} attention heads, which c·m in {layout} does not divide. {instead(nearest)}"
+                f"{field}: it has {count} attention heads, which c·m in {layout} does not divide. "
+                + instead(layout, config)
             )
     if (count := count_experts(config)) % layout.expert:
-        working = [size for size in divisors(layout.shards) if count % size == 0]
-        nearest = layout.with_sizes(expert=min(working, key=lambda size: abs(size - layout.expert)))
-        raise ManifestError(f"{field}: it has {count} experts, which e in {layout} does not divide. {instead(nearest)}")
+        raise ManifestError(
+            f"{field}: it has {count} experts, which e in {layout} does not divide. {instead(layout, config)}"
+        )
 
 
 def count_experts(config: Mapping[str, Any]) -> int:
@@ -98,8 +98,17 @@ def count_experts(config: Mapping[str, Any]) -> int:
     return next((count for count in sizes_named(config, _EXPERT_COUNTS).values() if count > 1), 0)
 
 
-def instead(nearest: Layout) -> str:
-    return f"In spec.allocation, give it {nearest}."
+def instead(layout: Layout, config: Mapping[str, Any]) -> str:
+    """Names the nearest layout on the same devices that divides all of the model's sizes, so one edit is enough."""
+    tensor = math.gcd(layout.tensor, *sizes_named(config, (*_HEAD_COUNTS, "intermediate_size")).values())
+    nearest = layout.with_sizes(
+        tensor=tensor,
+        pipeline=math.gcd(layout.pipeline, *sizes_named(config, _LAYER_COUNTS).values()),
+        context=math.gcd(layout.context, *(count // tensor for count in sizes_named(config, _QUERY_HEADS).values())),
+    )
+    working = divisors(math.gcd(nearest.shards, count_experts(config) or 1))
+    expert = min(working, key=lambda size: abs(size - layout.expert))
+    return f"In spec.allocation, give it {nearest.with_sizes(expert=expert)}."
 
 
 def check_splits(field: str, layout: Layout, config: Mapping[str, Any], possible: Container[str]) -> None:
@@ -110,7 +119,7 @@ def check_splits(field: str, layout: Layout, config: Mapping[str, Any], possible
         reasons = {"c": ", since it does not run packed", "e": "" if count_experts(config) else ", having no experts"}
         raise ManifestError(
             f"{field}: a {config.get('model_type')} model cannot be split by {letter}{reasons.get(letter, '')}. "
-            + instead(layout.with_sizes(**{each.name: 1 for each in lacking}))
+            + instead(layout.with_sizes(**{each.name: 1 for each in lacking}), config)
         )
 
 

@@ -1,5 +1,6 @@
 """A decoder model's sizes, read from its config.json without transformers."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +61,11 @@ class Dimensions:
             fused=has_fused_layers(config),
         )
 
+    @cached_property
+    def kinds(self) -> Counter[Layer]:
+        """How many layers there are of each shape."""
+        return Counter(self.stack)
+
     @property
     def embedding_parameters(self) -> int:
         return self.vocabulary * self.width * (1 if self.tied else 2)
@@ -68,7 +74,7 @@ class Dimensions:
     def stack_parameters(self) -> int:
         return sum(layer.parameters for layer in self.stack)
 
-    @property
+    @cached_property
     def expert_parameters(self) -> int:
         """Those of the experts that a router chooses among."""
         return sum(layer.expert_parameters for layer in self.stack)
@@ -82,28 +88,33 @@ class Dimensions:
         """Without the vision tower, and without the experts that a token is not sent to."""
         return self._active_in_stack + self.embedding_parameters
 
-    @property
+    @cached_property
+    def chosen_parameters(self) -> int:
+        """Those of the experts that one token is sent to."""
+        return self._active_in_stack - (self.stack_parameters - self.expert_parameters)
+
+    @cached_property
     def cached_per_token(self) -> int:
         """The numbers in one token's keys and values, in the built-in generator."""
         return sum(layer.mixer.cached for layer in self.stack)
 
-    @property
+    @cached_property
     def served_per_token(self) -> int:
         """Likewise in vLLM and SGLang, which keep latent attention's compressed."""
         return sum(layer.mixer.served for layer in self.stack)
 
-    @property
+    @cached_property
     def state_per_sequence(self) -> int:
         """The numbers that recurrent layers hold for a running sequence, however long it is."""
         return sum(layer.mixer.state for layer in self.stack)
 
     def adapter_parameters(self, rank: int) -> int:
         """With an adapter on every linear layer."""
-        return rank * sum(sum(sides) for layer in self.stack for sides in layer.matrices)
+        return rank * sum(count * sum(sides) for layer, count in self.kinds.items() for sides in layer.matrices)
 
     def operations(self, tokens: int, pairs: int, predictions: int) -> int:
         """In a forward pass with this many pairs of a query and a key that it sees, and rows of logits."""
-        attention = pairs * sum(layer.mixer.products for layer in self.stack)
+        attention = pairs * sum(count * layer.mixer.products for layer, count in self.kinds.items())
         return 2 * (tokens * self._active_in_stack + attention + predictions * self.vocabulary * self.width)
 
     @cached_property

@@ -1,6 +1,7 @@
 """Whether a job can train on images. Only its data tells that it has any."""
 
 import json
+from functools import partial
 
 from rljob_api.errors import ManifestError
 from rljob_api.model_fit import ARCHITECTURES_FILE, Config
@@ -26,9 +27,7 @@ def is_blind(config: Config | None) -> bool:
 def check_images(spec: RLJobSpec, plan: Plan, where: str) -> None:
     """`where` is a row that has an image."""
 
-    def refuse(field: str, problem: str) -> ManifestError:
-        return ManifestError(f"{field}: {where} has an image, and {problem}")
-
+    refuse = partial(_refusal, where)
     if spec.agent:
         raise refuse("spec.agent", f"an agent's episodes show the model none. Remove spec.agent. {_OR_IGNORE}")
     if spec.algorithm.name == "rewardModel":
@@ -39,6 +38,11 @@ def check_images(spec: RLJobSpec, plan: Plan, where: str) -> None:
         raise refuse("spec.rehearsal", "a rehearsal's model has no vision tower. Try the job with steps: 1 instead.")
     if not spec.data.apply_chat_template:
         raise refuse("spec.data.applyChatTemplate", "only the chat template gives it a place. Remove the setting.")
+    check_image_layouts(plan, where)
+
+
+def check_image_layouts(plan: Plan, where: str) -> None:
+    refuse = partial(_refusal, where)
     for replica in filter(sees_images, plan.replicas):
         layout = replica.layout
         if replica.backend not in _BACKENDS:
@@ -49,6 +53,10 @@ def check_images(spec: RLJobSpec, plan: Plan, where: str) -> None:
     if (generation := plan.generation) and generation.backend == "hf" and generation.devices_each > 1:
         nearest = f"d{generation.layout.data * generation.devices_each}"
         raise refuse("spec.allocation", f"the built-in generator is then not split by m. Generate on {nearest}.")
+
+
+def _refusal(where: str, field: str, problem: str) -> ManifestError:
+    return ManifestError(f"{field}: {where} has an image, and {problem}")
 
 
 def check_sight(field: str, config: Config, where: str) -> None:

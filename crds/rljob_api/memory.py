@@ -21,9 +21,9 @@ _GPU_CACHE_SHARE = 0.25
 _CACHE_TOKENS_OF_ANY_MODEL = 8192
 _TOKENIZER_BYTES = 64 << 20
 _TYPICAL_PROMPT = 256
-_GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512)
+BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 512)
 # Shares of a GPU's memory.
-_FILLED_SHARE = 0.85  # what a default micro-batch may fill; the rest is for the estimate's error, and for gaps
+FILLED_SHARE = 0.85  # what a default micro-batch may fill; the rest is for the estimate's error, and for gaps
 _WHOLE_SHARE = 0.2  # what a sharded model's whole weights and gradients may take, to save gathering them again
 _RESIDENT_SHARE = 0.125  # what a built-in generator may keep during training, to save recording its graphs again
 
@@ -32,21 +32,21 @@ Parts = dict[str, float]  # bytes, by what they are spent on
 
 def token_budget(spec: RLJobSpec, on_gpu: bool) -> int:
     """The most tokens in one forward pass. A CPU is already at full speed with few."""
-    return spec.max_tokens_per_micro_batch or (_GPU_BUDGETS[0] if on_gpu else 768)
+    return spec.max_tokens_per_micro_batch or (BUDGETS[0] if on_gpu else 768)
 
 
 def micro_batch_tokens(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> int:
     """The spec's number, or else the largest that fits, or else the largest that needs no more than any other."""
     if gpu_bytes is None or spec.max_tokens_per_micro_batch:
         return token_budget(spec, gpu_bytes is not None)
-    needs = {tokens: _total(_trainer(spec, plan, sizes, gpu_bytes, tokens)) for tokens in _GPU_BUDGETS}
-    room = max(_FILLED_SHARE * gpu_bytes, min(needs.values()))
+    needs = {tokens: _total(_trainer(spec, plan, sizes, gpu_bytes, tokens)) for tokens in BUDGETS}
+    room = max(FILLED_SHARE * gpu_bytes, min(needs.values()))
     return next(tokens for tokens, need in needs.items() if need <= room)
 
 
 def keeps_whole(replica: Replica, sizes: Dimensions, gpu_bytes: int | None) -> bool:
     """Whether FSDP gathers the weights and reduces the gradients once for an update, and not for each micro-batch."""
-    return _Model(replica, sizes, gpu_bytes).keeps_whole
+    return ModelBytes(replica, sizes, gpu_bytes).keeps_whole
 
 
 def resident_bytes(spec: RLJobSpec, plan: Plan, actor: Dimensions | None, gpu_bytes: int | None) -> int:
@@ -83,6 +83,24 @@ def cache_room(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu
     return int(room), int(room // each) if each else None
 
 
+def generator_tokens(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> float:
+    """How many tokens one generator can hold at once."""
+    assert plan.generation
+    number_bytes, devices = _number_bytes(plan.replicas[0], gpu_bytes is not None), plan.generation.devices_each
+    limited = plan.generation.backend == "hf" or spec.generation.max_cache_tokens
+    allowed = cache_tokens(spec, sizes["actor"], number_bytes, gpu_bytes, devices) if limited else math.inf
+    room = cache_room(spec, plan, sizes, gpu_bytes)[1] if gpu_bytes else None
+    return allowed if room is None else min(allowed, room)
+
+
+def generator_parameters(plan: Plan, sizes: Dimensions) -> float:
+    """On one device. The tables and the tower are not split, nor are the built-in generator's experts."""
+    assert plan.generation
+    experts = sizes.expert_parameters if plan.generation.backend == "hf" else 0
+    whole = 2 * sizes.vocabulary * sizes.width + sizes.vision_parameters + experts
+    return whole + (sizes.stack_parameters - experts) / plan.generation.devices_each
+
+
 def staging_bytes(plan: Plan, actor: Dimensions, on_gpu: bool) -> int:
     """The local disk that weights take on their way to a generator, in each pod that has them."""
     if plan.generation is None or (plan.generation.backend == "hf" and not plan.generation.decoupled):
@@ -117,7 +135,9 @@ def host_bytes(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu
     on_gpu = gpu_bytes is not None
     each = estimate_memory(spec, plan, sizes, gpu_bytes)
     each = dict.fromkeys(each, _HOST_RUNTIME_BYTES) if on_gpu else each
-    models = [_Model(replica, sizes[replica.name], gpu_bytes) for replica in plan.replicas if not replica.adapters_off]
+    models = [
+        ModelBytes(replica, sizes[replica.name], gpu_bytes) for replica in plan.replicas if not replica.adapters_off
+    ]
     rank = each["trainer"] + sum(model.on_the_host() for model in models)
     host = {"trainer": int(plan.devices_per_pod * rank + min(4 * sizes["actor"].parameters, 2 * SHARD_BYTES))}
     if plan.generation and plan.generation.decoupled:
@@ -128,15 +148,15 @@ def host_bytes(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu
 def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None, budget: int) -> Parts:
     """What always stays on the device is added up. Of what the calls need in turn, the largest counts."""
     # A sequence that is longer than the budget runs alone, and so does a pair.
-    alone = _longest(spec) * (2 if spec.algorithm.row_kind == "pair" else 1)
+    alone = longest_sequence(spec) * (2 if spec.algorithm.row_kind == "pair" else 1)
     if spec.algorithm.name == "onlineDpo":
-        alone = max(alone, _longest(spec) + spec.sampling.max_new_tokens)
+        alone = max(alone, longest_sequence(spec) + spec.sampling.max_new_tokens)
     shared = plan.generation is not None and not plan.generation.decoupled
     resident = resident_bytes(spec, plan, sizes["actor"], gpu_bytes) if shared else 0
     in_turn: list[Parts] = [{}]
     for replica in plan.replicas:
         if not replica.adapters_off:
-            model = _Model(replica, sizes[replica.name], gpu_bytes)
+            model = ModelBytes(replica, sizes[replica.name], gpu_bytes)
             own = {"weights": model.weights() if replica.offloaded else 0, "generator": resident}
             in_turn.append(own | model.pass_over(max(budget, math.ceil(alone / replica.layout.context))))
     if shared:
@@ -147,7 +167,7 @@ def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_b
 
 def _staying(plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> Parts:
     staying = (replica for replica in plan.replicas if not (replica.adapters_off or replica.offloaded))
-    models = [_Model(replica, sizes[replica.name], gpu_bytes) for replica in staying]
+    models = [ModelBytes(replica, sizes[replica.name], gpu_bytes) for replica in staying]
     return {
         "runtime": RUNTIME_BYTES,
         "weights": sum(model.weights() for model in models),
@@ -163,9 +183,13 @@ def _total(parts: Parts) -> float:
     return sum(parts.values())
 
 
-def _longest(spec: RLJobSpec) -> int:
+def row_tokens(spec: RLJobSpec) -> int:
+    return spec.data.max_tokens or _TYPICAL_PROMPT
+
+
+def longest_sequence(spec: RLJobSpec) -> int:
     sampled = spec.sampling.max_new_tokens if spec.algorithm.generates else 0
-    prompt = spec.data.max_tokens or _TYPICAL_PROMPT
+    prompt = row_tokens(spec)
     return spec.agent.max_tokens or prompt + spec.agent.max_turns * sampled if spec.agent else prompt + sampled
 
 
@@ -173,13 +197,12 @@ def _generator(spec: RLJobSpec, plan: Plan, sizes: Dimensions, gpu_bytes: int | 
     assert plan.generation
     devices, number_bytes = plan.generation.devices_each, _number_bytes(plan.replicas[0], gpu_bytes is not None)
     prompts, new = spec.batch_size / max(plan.generation.layout.data, 1), spec.sampling.max_new_tokens
-    wanted = CACHE_SPARE * prompts * (_longest(spec) + (spec.algorithm.samples_per_prompt - 1) * new)
+    wanted = CACHE_SPARE * prompts * (longest_sequence(spec) + (spec.algorithm.samples_per_prompt - 1) * new)
     wanted = math.inf if spec.agent else wanted  # episodes stay in the cache until it is full
     cached = min(wanted, cache_tokens(spec, sizes, number_bytes, gpu_bytes, devices))
     running = min(prompts * spec.algorithm.samples_per_prompt, max(cached / new, 1), most_states(sizes, gpu_bytes) or 0)
-    whole = 2 * sizes.vocabulary * sizes.width + sizes.vision_parameters  # these are not split
     return {
-        "generator": (whole + sizes.stack_parameters / devices) * number_bytes,
+        "generator": generator_parameters(plan, sizes) * number_bytes,
         "cache": cached * _cached_per_device(plan, sizes) * number_bytes,
         "states": running * sizes.state_per_sequence * 4 / devices,
     }
@@ -206,59 +229,62 @@ def _number_bytes(replica: Replica, on_gpu: bool) -> int:
     return 4 if dtype == "float32" else 2
 
 
-class _Model:
+class ModelBytes:
     """One replica's bytes on one of its devices."""
 
     def __init__(self, replica: Replica, sizes: Dimensions, gpu_bytes: int | None) -> None:
         self._replica, self._sizes, layout, options = replica, sizes, replica.layout, replica.model.backend_options
         self._on_gpu = gpu_bytes is not None
-        self._number_bytes = _number_bytes(replica, self._on_gpu)
-        # Only Megatron splits the vocabulary along m.
-        tables = sizes.embedding_parameters / (layout.tensor if replica.backend == "megatron" else 1)
+        self.number_bytes = _number_bytes(replica, self._on_gpu)
+        # Only Megatron splits the vocabulary and the experts along m.
+        self._cuts = layout.tensor if replica.backend == "megatron" else 1
+        tables = sizes.embedding_parameters / self._cuts
         self._tables = (tables if layout.pipeline == 1 or sizes.tied else tables / 2) + sizes.vision_parameters
-        self._parameters = self._tables + sizes.stack_parameters / (layout.tensor * layout.pipeline)
-        others_experts = sizes.expert_parameters * (1 - 1 / layout.expert) / (layout.tensor * layout.pipeline)
-        self._computed_with = self._parameters - others_experts
+        dense = (sizes.stack_parameters - sizes.expert_parameters) / (layout.tensor * layout.pipeline)
+        experts = sizes.expert_parameters / (self._cuts * layout.pipeline)
+        self._parameters, self.own_experts = self._tables + dense + experts, experts / layout.expert
+        self.computed_with = self._tables + dense + self.own_experts
         self._shards = layout.data * layout.context
         self._trains_all = replica.trained and not replica.model.lora
-        self._trained_share = _trained_parameters(replica, sizes) / sizes.parameters
+        self.trained_share = _trained_parameters(replica, sizes) / sizes.parameters
         # In ZeRO's terms: from stage 1 the optimizer is sharded along d and c, from 2 the gradients, at 3 the weights.
         stage = {"fsdp": 3, "hf": 0, "mock": 0}.get(replica.backend)
-        self._stage = zero_stage(replica.backend, layout, options) if stage is None else stage
+        self.stage = zero_stage(replica.backend, layout, options) if stage is None else stage
         self._offloads = options.get("zero_optimization", {}) if gpu_bytes else {}
         # On a CPU, the gaps between tensors take back what fused layers save.
         self._keeps_little = sizes.fused and self._on_gpu and replica.backend not in ("megatron", "mock")
-        self._whole = self._computed_with * (self._number_bytes + 4 * self._trains_all)
+        self._whole = self.computed_with * (self.number_bytes + 4 * self._trains_all)
         may_keep = replica.backend == "fsdp" and replica.trained and self._shards > 1 and layout.pipeline == 1
         has_room = self._whole <= _WHOLE_SHARE * (gpu_bytes or 0)
         self.keeps_whole = may_keep and has_room and "reshard_after_forward" not in options
 
     def weights(self) -> float:
-        return 0 if "offload_param" in self._offloads else self._share(3) * self._number_bytes
+        return 0 if "offload_param" in self._offloads else self._share(3) * self.number_bytes
 
     def optimizer(self) -> float:
         """AdamW's two means, and float32 master weights where the model computes in less."""
         if "offload_optimizer" in self._offloads:
             return 0
-        return self._trained(1) * (8 if self._number_bytes == 4 else _STATE_BYTES)
+        return self._trained(1) * (8 if self.number_bytes == 4 else _STATE_BYTES)
 
     def on_the_host(self) -> float:
         """A checkpoint's copy of the rank's state, and what is offloaded from a GPU."""
         away = "offload_param" in self._offloads or (self._replica.offloaded and self._on_gpu)
         copies = 2 if "offload_optimizer" in self._offloads else 1
-        return copies * self._trained(1) * _STATE_BYTES + away * self._share(3) * self._number_bytes
+        return copies * self._trained(1) * _STATE_BYTES + away * self._share(3) * self.number_bytes
 
     def pass_over(self, tokens: int) -> Parts:
         """Gradients, activations, a slab of logits, and the weights that are gathered."""
         sizes, replica = self._sizes, self._replica
-        layers = [tokens * self._kept_by(layer) * self._number_bytes for layer in sizes.stack]
+        layers = {layer: tokens * self._kept_by(layer) * self.number_bytes for layer in sizes.kinds}
         logits = 2 * 4 * min(tokens * sizes.vocabulary, CHUNK_LOGITS)
-        parts = {"activations": max(layers), "logits": logits, "gathered": self._gathered()}
+        parts = {"activations": max(layers.values()), "logits": logits, "gathered": self._gathered()}
         if not replica.trained:
             return parts
         # A pipeline's first stage has 1/p of the layers, and p micro-batches under way.
-        inputs = len(layers) * tokens * sizes.width * self._number_bytes
-        parts["activations"] += inputs if replica.model.activation_checkpointing else sum(layers)
+        inputs = len(sizes.stack) * tokens * sizes.width * self.number_bytes
+        everything = sum(kept * sizes.kinds[layer] for layer, kept in layers.items())
+        parts["activations"] += inputs if replica.model.activation_checkpointing else everything
         return {"gradients": 4 * self._trained(2) + self._unreduced()} | parts
 
     def _kept_by(self, layer: Layer) -> float:
@@ -266,30 +292,33 @@ class _Model:
         mixer, tensor = layer.mixer, self._replica.layout.tensor
         if self._keeps_little:
             return 4 * layer.width + (mixer.products + mixer.cached + 3 * layer.feed_forward) / tensor
-        inner = (4 if layer.gated else 6) * (layer.feed_forward + layer.choices * layer.expert_width)
+        widths = layer.feed_forward / tensor + layer.choices * layer.expert_width / self._cuts
         # Each choice of an expert has its copy of the token, its result, and that again in the tokens' order.
-        return (6 + 3 * layer.choices) * layer.width + (mixer.kept + inner) / tensor
+        return (6 + 3 * layer.choices) * layer.width + mixer.kept / tensor + (4 if layer.gated else 6) * widths
 
     def _unreduced(self) -> float:
         """Gradients that come in one piece, before they are added to the rank's own: a table's, a layer's experts'."""
         sizes, layout = self._sizes, self._replica.layout
-        experts = max(layer.expert_parameters for layer in sizes.stack) / (layout.expert * layout.tensor)
-        whole = self._number_bytes * sizes.vocabulary * sizes.width + (self._number_bytes + 4) * experts
+        experts = max(layer.expert_parameters for layer in sizes.kinds) / (layout.expert * self._cuts)
+        whole = self.number_bytes * sizes.vocabulary * sizes.width + (self.number_bytes + 4) * experts
         return whole if self._trains_all else 0
 
     def _gathered(self) -> float:
         layout = self._replica.layout
         if self.keeps_whole:
             return self._whole
-        if self._stage < 3 or self._shards == 1:
+        if self.stage < 3 or self._shards == 1:
             return 0
         if self._replica.model.backend_options.get("reshard_after_forward") is False:
-            return self._computed_with * self._number_bytes
-        largest = max(each.parameters - each.expert_parameters * (1 - 1 / layout.expert) for each in self._sizes.stack)
-        return (self._tables + 2 * largest / layout.tensor) * self._number_bytes
+            return self.computed_with * self.number_bytes
+        largest = max(
+            (each.parameters - each.expert_parameters) / layout.tensor + each.expert_parameters / layout.expert
+            for each in self._sizes.kinds
+        )
+        return (self._tables + 2 * largest) * self.number_bytes
 
     def _trained(self, sharded_from: int) -> float:
-        return self._share(sharded_from) * self._trained_share
+        return self._share(sharded_from) * self.trained_share
 
     def _share(self, sharded_from: int) -> float:
-        return self._parameters / self._shards if self._stage >= sharded_from else self._computed_with
+        return self._parameters / self._shards if self.stage >= sharded_from else self.computed_with

@@ -60,6 +60,11 @@ def check_generation(spec: RLJobSpec, generation: Generation, actor: Replica, co
     check_divisible(f"{actor.field}, as it generates", layout, config, served=generation.backend != "hf")
 
 
+def is_listed(replica: Replica, config: Config) -> bool:
+    """Whether it is known in which ways the model can be split."""
+    return _abilities(replica, config) is not None
+
+
 def unreachable_tokens(tokens: Iterable[int], config: Config) -> set[int]:
     """Those that the model has no logit for."""
     size = sizes_named(config, ("vocab_size",)).get("vocab_size")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal, cast
 
-from rljob_api.allocation import Allocation, Call, GenerationBackend, Layout, parse_allocation
+from rljob_api.allocation import AUTO, Allocation, Call, GenerationBackend, Layout, divisors, parse_allocation
 from rljob_api.backends import check_backend
 from rljob_api.errors import ManifestError
 from rljob_api.spec import RLJobSpec
@@ -12,7 +12,7 @@ from rljob_api.spec.rewards import RewardSpec
 
 Role = Literal["actor", "reference", "critic", "reward"]
 
-_DEFAULT_DEVICES_PER_POD = 8
+DEVICES_PER_MACHINE = 8  # unless trainer.devicesPerPod says
 # A role's training call comes first, so that its replica is the one that the others copy.
 _ROLE_CALLS: dict[Literal["actor", "critic", "reference"], tuple[Call, ...]] = {
     "actor": ("actor_train", "actor_inf"),
@@ -77,6 +77,7 @@ class Plan:
     replicas: tuple[Replica, ...]
     generation: Generation | None
     warnings: tuple[str, ...]
+    provisional: bool = False  # the allocation is yet to be chosen, which one trainer with one device does
 
     @property
     def trainer_pods(self) -> int:
@@ -102,7 +103,7 @@ class Plan:
 
 def make_plan(spec: RLJobSpec) -> Plan:
     """Raises ManifestError for a spec whose parts do not fit together."""
-    allocation = parse_allocation(spec.allocation)
+    allocation = parse_allocation(_provisional_allocation(spec) if spec.allocation == AUTO else spec.allocation)
     generation = _plan_generation(spec, allocation)
     replicas = _plan_replicas(spec, allocation)
     warnings = [
@@ -123,7 +124,28 @@ def make_plan(spec: RLJobSpec) -> Plan:
         replicas=tuple(replicas),
         generation=generation,
         warnings=tuple(dict.fromkeys(warnings)),
+        provisional=spec.allocation == AUTO,
     )
+
+
+def needs_servers(spec: RLJobSpec) -> bool:
+    """By the settings that cannot change while the job runs."""
+    generation = spec.generation
+    return bool(spec.algorithm.max_staleness or generation.weight_sync != "http" or generation.episode_processes)
+
+
+def _provisional_allocation(spec: RLJobSpec) -> str:
+    for field in ("replicas", "autoscale"):
+        if getattr(spec.generation, field) is not None and not spec.algorithm.max_staleness:
+            raise ManifestError(
+                f"spec.generation.{field}: it needs generation servers, and auto may choose none. "
+                "Remove it, or set algorithm.maxStaleness above 0."
+            )
+    if not (spec.algorithm.generates and needs_servers(spec)):
+        return "d1"
+    if spec.devices == 1:
+        raise ManifestError("spec.devices: this job needs a generation server beside its trainer. Set 2 or more.")
+    return f"{spec.generation.backend or 'hf'}.d1+d1"
 
 
 def _check_routing(spec: RLJobSpec, replica: Replica) -> None:
@@ -246,9 +268,9 @@ def _agree(field: str, in_field: str | None, in_allocation: str | None) -> str |
 
 def _devices_per_pod(chosen: int | None, devices: int, groups: list[int]) -> int:
     """A pod's size divides the trainer's devices, and holds whole tensor-parallel groups."""
-    sizes = [n for n in range(1, devices + 1) if devices % n == 0 and all(n % group == 0 for group in groups)]
+    sizes = [n for n in divisors(devices) if all(n % group == 0 for group in groups)]
     if chosen is None:
-        return max((n for n in sizes if n <= _DEFAULT_DEVICES_PER_POD), default=sizes[0])
+        return max((n for n in sizes if n <= DEVICES_PER_MACHINE), default=sizes[0])
     if min(chosen, devices) not in sizes:
         raise ManifestError(
             f"spec.trainer.devicesPerPod: {chosen} must divide the trainer's {devices} devices and keep each "

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
-from rljob_api.allocation import MAX_ALLOCATION_LENGTH
+from rljob_api.allocation import AUTO, MAX_ALLOCATION_LENGTH, MAX_DEVICES
 from rljob_api.errors import suggest
 from rljob_api.spec.agent import AGENT_REWARD, AgentSpec
 from rljob_api.spec.algorithm import AlgorithmSpec
@@ -38,7 +38,14 @@ class RLJobSpec(PodSettings):
     allocation: str = Field(
         "d1m1p1",
         max_length=MAX_ALLOCATION_LENGTH,
-        description="How many devices the job takes and how models are spread over them, such as vllm.d4m1p1+d2m2p1.",
+        description="How many devices the job takes and how models are spread over them, such as vllm.d4m1p1+d2m2p1. "
+        "With auto, the quickest one of `devices` that fits is chosen at the first start.",
+    )
+    devices: int | None = Field(
+        None,
+        ge=1,
+        le=MAX_DEVICES,
+        description="With allocation: auto, the devices for training and generation together.",
     )
     models: ModelsSpec = Field(description="The actor and, where the algorithm needs them, a reference and a critic.")
     rewards: list[RewardSpec] = Field([], max_length=32, description="Their weighted sum is a completion's reward.")
@@ -70,6 +77,18 @@ class RLJobSpec(PodSettings):
         """With the one that an environment or a program gives."""
         own = RewardSpec.model_construct(type="python", name=AGENT_REWARD)
         return [own, *self.rewards] if self.agent and self.agent.gives_rewards else self.rewards
+
+    @model_validator(mode="after")
+    def _check_automatic_allocation(self) -> Self:
+        if self.allocation != AUTO:
+            if self.devices:
+                raise FieldError("devices", "the allocation already says how many. Remove it, or set allocation: auto.")
+            return self
+        if not self.devices:
+            raise FieldError("devices", "allocation: auto needs it. Say how many devices the job may take.")
+        if (self.generation.profile or self.profile) != (self.trainer.profile or self.profile):
+            raise FieldError("allocation", "auto takes all devices to be alike. Use one profile, or write a layout.")
+        return self
 
     @model_validator(mode="after")
     def _check_the_agents_data(self) -> Self:

@@ -49,8 +49,8 @@ def _check_settings(config: EngineConfig, blueprint: Blueprint) -> None:
 def _check_layout(config: EngineConfig, blueprint: Blueprint, layout: Layout) -> None:
     model, settings = blueprint.model, blueprint.model_config.to_dict()
     if config.sees_images and layout.context > 1:
-        nearest = layout.with_sizes(context=1)
-        raise UserError(f"{blueprint.field}: rows with images cannot be split by c. {instead(nearest)}", "InvalidModel")
+        fix = instead(layout.with_sizes(context=1), settings)
+        raise UserError(f"{blueprint.field}: rows with images cannot be split by c. {fix}", "InvalidModel")
     splits = {
         "m": bool(tensor_plan(model)),
         "p": can_be_cut(blueprint.model_config),
