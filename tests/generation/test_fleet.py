@@ -108,13 +108,15 @@ def test_routes_need_the_token_and_refuse_bad_bodies(start):
 def test_a_broken_transfer_leaves_the_old_weights_in_service(start, models):
     fleet, server = start()
     before, release = fleet.generate(SHORT), fleet.spool(models[1], 1)
-    shard = fleet.staging.folder(release.version) / "model-00001.safetensors"
+    shard = fleet.staging.folder(release.whole.name) / "model-00001.safetensors"
     whole = shard.read_bytes()
-    fetch = Fetch(version=release.version, inventory=release.inventory, source=fleet.address)
+    fetch = Fetch(parcel=release.whole, source=fleet.address)
     for broken in (whole[:-9], whole[:-1] + bytes([whole[-1] ^ 1]), whole + b"more"):
         shard.write_bytes(broken)
         assert "model-00001.safetensors" in call(server, "/fetch", fetch).error
-        assert "not fetched" in call(server, "/serve", Serve(version=release.version)).error
+        assert (
+            "not fetched" in call(server, "/serve", Serve(version=release.version, way=[release.whole], keep=[])).error
+        )
         assert status_of(server, "/weights/0-1/config.json") == 404
         assert fleet.generate(SHORT) == before
 
@@ -134,7 +136,7 @@ def test_a_new_attempt_never_samples_from_an_abandoned_future(start, models):
 
     fleet.publish(restored)
     assert fleet.generate(SHORT) == first
-    late = Fetch(version=abandoned.version, inventory=abandoned.inventory, source=fleet.address)
+    late = Fetch(parcel=abandoned.whole, source=fleet.address)
     assert "followed by attempt 1" in call(server, "/fetch", late).error
 
 
@@ -142,11 +144,11 @@ def test_servers_pass_weights_on_share_the_work_and_delete_old_versions(start, m
     fleet, *servers = start(6)
     for step in (1, 2):
         sent, release = fleet.staging.bytes_sent, fleet.spool(models[1], step)
-        size = sum(entry.size for entry in release.inventory.files.values())
+        size = release.whole.size
         publish(fleet, servers, release)
         assert size <= fleet.staging.bytes_sent - sent <= FAN_OUT * size
     for server in servers:
-        assert sorted(path.name for path in (server.scratch / "weights").iterdir()) == ["0-1", "0-2"]
+        assert sorted(path.name for path in (server.scratch / "weights").iterdir()) == ["0-2"]
 
     fleet.publish(fleet.spool(models[0], 3))  # the first to get it must not get all the work
     groups = [fleet.start([Request((20,), seed, Sampling(10)) for seed in range(2)]) for _ in servers]

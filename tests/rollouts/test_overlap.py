@@ -9,9 +9,9 @@ import pytest
 from rljob_api.errors import ManifestError
 from rljob_api.plan import make_plan
 from rljob_api.status import Phase
-from rljob_worker.rollouts import publisher
 from rljob_worker.rollouts.processes.sizing import episode_processes, rewards_of_process
 from rljob_worker.training import dealer
+from rljob_worker.weights.transfer import StoredVersions
 from tests.rollouts.jobs import grpo_spec, oldest_token_ages
 from tests.support.cluster.waiting import wait_for
 from tests.support.jobs import read_rows, run_job, start_job, write_rows
@@ -72,22 +72,21 @@ def test_a_stop_during_an_earlier_steps_evaluation_loses_no_step_and_says_what_i
     assert [(line["step"], "eval/reward" in line) for line in lines] == [(n, n in (2, 4, 5)) for n in range(1, 6)]
 
 
-def test_a_version_is_written_and_the_next_batch_is_dealt_while_a_step_trains(tmp_path, monkeypatch):
-    def save_after_the_next_step_began(shards, folder):
-        shards, step = list(shards), int(folder.name.partition("-")[2])
-        if 0 < step < 4:
+def test_a_version_is_uploaded_and_the_next_batch_is_dealt_while_a_step_trains(tmp_path, monkeypatch):
+    def upload_after_the_next_step_began(stored, parcel, folder):
+        if 0 < (step := int(parcel.partition("-")[2].partition(".")[0])) < 4:
             wait_for(Path(f"began-{step + 1}").exists, "the next step")
-        return save_shards(shards, folder)
+        put(stored, parcel, folder)
 
     def deal_and_note(*arguments):
         with open(f"dealt-{os.environ['RANK']}", "a") as file:
             file.write("m" if threading.current_thread() is threading.main_thread() else "a")
         return deal(*arguments)
 
-    save_shards, deal = publisher.save_shards, dealer.deal
-    monkeypatch.setattr(publisher, "save_shards", save_after_the_next_step_began)
+    put, deal = StoredVersions.put, dealer.deal
+    monkeypatch.setattr(StoredVersions, "put", upload_after_the_next_step_began)
     monkeypatch.setattr(dealer, "deal", deal_and_note)
-    result = run_job(overlapping_spec(tmp_path, "hf.d1+d2"), tmp_path)
+    result = run_job(overlapping_spec(tmp_path, "hf.d1+d2", generation={"weightSync": "storage"}), tmp_path)
     assert [(tmp_path / f"dealt-{rank}").read_text() for rank in range(2)] == ["maaa"] * 2
     assert [line["staleness"] for line in result.metrics] == [
         max(
@@ -99,11 +98,12 @@ def test_a_version_is_written_and_the_next_batch_is_dealt_while_a_step_trains(tm
 
 
 def test_a_version_that_cannot_be_written_fails_the_job(tmp_path, monkeypatch):
-    def fail(shards, folder):
+    def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(publisher, "save_shards", fail)
-    assert run_job(overlapping_spec(tmp_path), tmp_path, check=False).status.reason == "DiskFull"
+    monkeypatch.setattr(StoredVersions, "put", fail)
+    spec = overlapping_spec(tmp_path, generation={"weightSync": "storage"})
+    assert run_job(spec, tmp_path, check=False).status.reason == "DiskFull"
 
 
 def test_several_episode_processes_train_as_one_does(tmp_path):

@@ -48,7 +48,7 @@ def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
             Rules(tokenizer, sampling.stop_token_ids, context_tokens, spec.seed),
             Schedule(data.train, spec),
         )
-        parts = folder, sampling, rules, schedule, models.actor_weights, data.has_images
+        parts = folder, sampling, rules, schedule, models.actor, data.has_images
         config = RolloutsConfig(spec, plan.generation, subject.assignment(""), ranks, reporter, *parts)
         scoring = Scoring(Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps), models)
         with closing(SharedRollouts(config)) as rollouts:

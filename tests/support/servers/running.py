@@ -24,11 +24,12 @@ from rljob_worker.modeling.loading import named_weights
 from rljob_worker.rollouts.fleet.bookings import Bookings, Turn, answer_bookings
 from rljob_worker.rollouts.fleet.dispatch import Dispatcher
 from rljob_worker.rollouts.fleet.generator import FleetGenerator
-from rljob_worker.rollouts.fleet.members import Members, Release
+from rljob_worker.rollouts.fleet.members import Members
 from rljob_worker.runtime.channel import Channel, Link
 from rljob_worker.runtime.logs import Redactor, set_up_logging
 from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.weights.publishing import spool
+from rljob_worker.weights.release import Parcel, Release
 from rljob_worker.weights.staging import Staging, Version
 from tests.support.cluster.processes import free_ports
 from tests.support.cluster.waiting import wait_for
@@ -134,9 +135,10 @@ class Fleet:
 
     def spool(self, model, step, attempt=0, weights=None):
         version = Version(attempt, step)
-        folder = self.staging.begin(version, keep=[self._published])
+        folder = self.staging.begin(str(version), keep=[str(self._published)])
         self._published = version
-        return Release(version, spool(weights or named_weights(plain_model(model)), model, folder, torch.float32))
+        inventory = spool(weights or named_weights(plain_model(model)), model, folder, torch.float32)
+        return Release(version=version, whole=Parcel(kind="whole", version=version, inventory=inventory))
 
     def publish(self, release):
         self._loop.call_soon_threadsafe(self.members.publish, release)

@@ -1,6 +1,6 @@
 """The Engine interface. Every rank calls every method. Per-token outputs are for the tokens that its batch holds."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import Tensor
 from rljob_api.plan import Replica
 from rljob_worker.core.batch import Batch
 from rljob_worker.modeling.outputs import Head, Outputs, Wants
+from rljob_worker.weights.pieces import Piece
 
 # The loss of any part of a batch, as a weighted sum: the parts' losses add up to the whole's.
 Loss = Callable[[Batch, Outputs], Tensor]
@@ -64,6 +65,19 @@ class Engine(Protocol):
 
         With `adapters_apart`, an adapter may instead follow its layer's weight, as `LAYER.down` and `LAYER.up`.
         """
+
+    def pieces(self, cuts: Mapping[str, int], merged: bool = True) -> Iterator[list[Piece]]:
+        """For each of `weights()`, what this rank holds of it. Ranks' pieces are either the same or do not overlap.
+
+        A weight in `cuts` is cut along at most that many of its first dimensions, and gathered along the others.
+        """
+
+    @property
+    def adapted(self) -> Collection[str]:
+        """The weights that have an adapter."""
+
+    def adapter_pieces(self) -> Iterator[list[Piece]]:
+        """For each of those, `NAME.up` and `NAME.down`, whose product is what the adapter adds to it."""
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Takes another engine's `weights()`. A missing or unknown name is an error."""

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Literal, get_args
@@ -25,6 +25,7 @@ from rljob_worker.engines.work import Work, output_ranks, share_out
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import compute_dtype
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
+from rljob_worker.weights.pieces import Piece
 
 # A trained weight in float32, and AdamW's two running means of it.
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
@@ -61,6 +62,10 @@ class ParallelEngine(ABC):
     @abstractmethod
     def _read(self, name: str, kind: Kind) -> Tensor:
         """A whole tensor that this stage holds. A collective of the stage's ranks."""
+
+    @abstractmethod
+    def _own_pieces(self, name: str, cuts: int | None, merged: bool) -> list[Piece]:
+        """Of a weight that this stage holds, which may be cut along `cuts` dimensions. A collective of its ranks."""
 
     @abstractmethod
     def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
@@ -123,6 +128,19 @@ class ParallelEngine(ABC):
             self._config.on_progress()
             yield name, weight
 
+    def pieces(self, cuts: Mapping[str, int], merged: bool = True) -> Iterator[list[Piece]]:
+        self._bring_back()
+        for name, owner in self._owners.items():
+            self._config.on_progress()
+            yield self._own_pieces(name, cuts.get(name), merged) if owner == self._grid.index("pipeline") else []
+
+    @property
+    def adapted(self) -> Collection[str]:
+        return ()
+
+    def adapter_pieces(self) -> Iterator[list[Piece]]:
+        return iter(())
+
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._bring_back()
         self._offloaded = None
@@ -156,6 +174,15 @@ class ParallelEngine(ABC):
         if not self._trained:
             self._offloaded = self._offloaded or Offloaded(self._device_tensors(), self._device)
             self._offloaded.release()
+
+    def _piece_along_m(self, name: str, part: Tensor, along: int | None, cuts: int | None) -> Piece:
+        """`part` is this rank's, of a weight that the ranks along m have cut evenly."""
+        start = [0] * part.dim()
+        if along is not None and cuts is not None and along >= cuts:
+            part = torch.cat(self._grid.gather(part, "tensor"), along)
+        elif along is not None:
+            start[along] = self._grid.index("tensor") * part.shape[along]
+        return Piece(name, tuple(self._blueprint.tensors[name].shape), tuple(start), part)
 
     def _norm(self, gradients: dict[str, Tensor], copies: Callable[[str], int]) -> float:
         """Over all ranks, with every weight counted once. `copies` of the stage's ranks hold the same part of each."""

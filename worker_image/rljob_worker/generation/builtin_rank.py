@@ -15,7 +15,7 @@ from rljob_worker.modeling.leaves import send_warnings_to
 from rljob_worker.runtime.channel import Link
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.files import SEES_IMAGES
-from rljob_worker.weights.shards import read_shards
+from rljob_worker.weights.shards import mapped_tensors
 
 _log = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class _Rank:
                 self._spec, folder, self._ranks.device, group, (folder / SEES_IMAGES).exists()
             )
             self._loaded = True
-        self._decoder.load_weights(read_shards(folder, check=False), step)  # checked as they were fetched
+        self._decoder.load_weights(mapped_tensors(folder), step)
         self._ranks.barrier()
 
     def _answer(self, answers: dict[int, Any]) -> None:

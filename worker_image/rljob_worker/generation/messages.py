@@ -8,12 +8,12 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from rljob_api.protocol import Message
 from rljob_worker.core.records import Image
 from rljob_worker.generation.base import Completion, Request
-from rljob_worker.weights.inventory import Inventory
+from rljob_worker.weights.release import Parcel
 from rljob_worker.weights.staging import Version
 
 STATE_ROUTE = "/state"  # GET: a ServerState
-FETCH_ROUTE = "/fetch"  # POST a Fetch: the server pulls and checks a version while it goes on generating
-SERVE_ROUTE = "/serve"  # POST a Serve: it hands back what is running and switches to the fetched version
+FETCH_ROUTE = "/fetch"  # POST a Fetch: the server pulls and checks a parcel while it goes on generating
+SERVE_ROUTE = "/serve"  # POST a Serve: it patches its copy, and only then hands back what is running and loads it
 GENERATE_ROUTE = "/generate"  # POST a Generate
 
 MAX_BODY_BYTES = 256 << 20
@@ -28,20 +28,22 @@ _Kind = TypeVar("_Kind", bound=Message)
 
 
 class ServerState(Message):
-    fetched: Version | None = None  # whole on its disk, for other servers to pull too
+    parcels: tuple[str, ...] = ()  # on its disk, for other servers to pull too
+    fetched: Version | None = None  # what its working copy is at
     serving: Version | None = None
     leaving: bool = False
     warnings: tuple[str, ...] = ()
 
 
 class Fetch(Message):
-    version: Version
-    inventory: Inventory
+    parcel: Parcel
     source: str | None = Field(None, max_length=512)  # a worker's `host:port`; None is the job's storage
 
 
 class Serve(Message):
     version: Version
+    way: list[Parcel]  # from its working copy to that version. It has fetched them
+    keep: list[str]  # the parcels that others may still want from it
 
 
 class Generate(Message):
@@ -77,6 +79,7 @@ class Reply(Message):
     completions: list[Completion] = Field(default_factory=list)
     error: str | None = None
     invalid: bool = False  # the call itself is at fault: no other server would take it
+    damaged: bool = False  # the weights were not what the trainer said
 
 
 def to_body(message: Message) -> bytes:

@@ -17,13 +17,14 @@ from pydantic import ValidationError
 from rljob_api.plan import make_plan
 from rljob_api.protocol import HEALTH_ROUTE, METRICS_ROUTE, REPORT_ROUTE, Assignment, Message, Report
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.pods import GenerationSpec
 from rljob_worker.generation import messages
 from rljob_worker.generation.backend import Backend, BackendConfig, InvalidRequest
 from rljob_worker.generation.base import Completion
 from rljob_worker.generation.builtin_backend import BuiltinBackend
 from rljob_worker.generation.external.backend import ExternalBackend
 from rljob_worker.generation.http import client_session, listening
-from rljob_worker.generation.service import Pulse, Refused, Service
+from rljob_worker.generation.service import Damaged, Pulse, Refused, Service
 
 _Call = TypeVar("_Call", bound=Message)
 _Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -39,16 +40,16 @@ def run_server(assignment: Assignment, spec: RLJobSpec) -> None:
     pulse = Pulse()
     config = BackendConfig(spec, generation, assignment.accelerator, pulse.beat)
     backend = BuiltinBackend(config, assignment.scratch) if generation.backend == "hf" else ExternalBackend(config)
-    asyncio.run(_serve(backend, pulse, assignment, spec.generation.timeout_seconds))
+    asyncio.run(_serve(backend, pulse, assignment, spec.generation))
 
 
-async def _serve(backend: Backend, pulse: Pulse, assignment: Assignment, timeout: float) -> None:
+async def _serve(backend: Backend, pulse: Pulse, assignment: Assignment, settings: GenerationSpec) -> None:
     stop = asyncio.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop_signal, stop.set)
     try:
-        async with client_session(timeout) as session:
-            service = Service(backend, pulse, assignment, session, timeout)
+        async with client_session(settings.timeout_seconds) as session:
+            service = Service(backend, pulse, assignment, session, settings)
             async with listening(_routes(service), assignment.host, assignment.port):
                 while not stop.is_set():
                     service.check()
@@ -94,7 +95,8 @@ def _with_heartbeats(
         try:
             completions = await work(call)
         except (Refused, InvalidRequest) as error:
-            return messages.Reply(state=service.state, error=str(error), invalid=isinstance(error, InvalidRequest))
+            invalid, damaged = isinstance(error, InvalidRequest), isinstance(error, Damaged)
+            return messages.Reply(state=service.state, error=str(error), invalid=invalid, damaged=damaged)
         return messages.Reply(state=service.state, completions=completions or [])
 
     async def handle(request: web.Request) -> web.StreamResponse:
@@ -136,3 +138,6 @@ class _Metrics(Collector):
         if (prefilled := service.tokens_prefilled) is not None:
             yield CounterMetricFamily(name("prefilled_tokens"), "Prompt tokens that were not in the cache.", prefilled)
         yield CounterMetricFamily(name("weight_bytes"), "Weights sent to other servers.", service.staging.bytes_sent)
+        yield CounterMetricFamily(
+            name("whole_versions"), "Whole versions that it pulled.", service.wholes_pulled
+        )

@@ -117,8 +117,12 @@ class Models:
         self._current_copies.clear()
         return model.engine.train_batch(batch, loss, learning_rate, wants)
 
+    @property
+    def actor(self) -> Engine:
+        return self._loaded["actor"].engine
+
     def actor_weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
-        return self._loaded["actor"].engine.weights(adapters_apart)
+        return self.actor.weights(adapters_apart)
 
     def _model(self, call: Call) -> LoadedModel:
         if call not in self._by_call:

@@ -1,12 +1,10 @@
 """The Rollouts interface. Every rank calls every method, and only the first gets groups, metrics and state."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
-
-from torch import Tensor
 
 from rljob_api.plan import Generation
 from rljob_api.protocol import Assignment
@@ -14,6 +12,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Group
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.schedule import Schedule
+from rljob_worker.engines.base import Engine
 from rljob_worker.generation.base import Sampling
 from rljob_worker.rollouts.episode import Rules
 from rljob_worker.runtime.ranks import Ranks
@@ -31,7 +30,7 @@ class RolloutsConfig:
     sampling: Sampling
     rules: Rules
     schedule: Schedule
-    weights: Callable[..., Iterator[tuple[str, Tensor]]]  # the actor's, now; a collective
+    actor: Engine
     has_images: bool = False
 
 

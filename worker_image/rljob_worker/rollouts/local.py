@@ -21,6 +21,7 @@ from rljob_worker.generation.builtin.generator import BuiltinGenerator
 from rljob_worker.generation.builtin.lockstep import Leader, follow
 from rljob_worker.generation.external.backend import ExternalBackend
 from rljob_worker.modeling.loading import compute_dtype, load_config
+from rljob_worker.replicas.stored_form import Weights, for_servers
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.runtime.devices import gpu_bytes
 from rljob_worker.runtime.ranks import TIMEOUT
@@ -52,7 +53,7 @@ class LocalBuiltin:
     def __init__(self, config: RolloutsConfig) -> None:
         size = config.generation.devices_each
         tensor_group = dist.new_subgroups(size, timeout=TIMEOUT)[0] if size > 1 else None
-        self._weights = config.weights
+        self._weights = config.actor.weights
         self._may_keep = resident_bytes(
             config.spec, make_plan(config.spec), _sizes(config), gpu_bytes(config.ranks.device)
         )
@@ -91,6 +92,9 @@ class LocalServer:
 
     def __init__(self, config: RolloutsConfig) -> None:
         self._config, ranks = config, config.ranks
+        self._weights: Weights = config.actor.weights
+        if ranks.local_rank == 0:  # the others only help to gather them
+            self._weights = for_servers(config.spec, config.folder, self._weights, config.has_images)
         self._staging = Staging(_fastest_scratch(config))
         on_progress = partial(config.reporter.progress, "generating")
         own = BackendConfig(
@@ -104,13 +108,13 @@ class LocalServer:
 
     @asynccontextmanager
     async def awake(self) -> AsyncIterator[None]:
-        config, version = self._config, Version(self._config.assignment.attempt, self._step)
+        config, version = self._config, str(Version(self._config.assignment.attempt, self._step))
         writes, folder = config.ranks.local_rank == 0, self._staging.folder(version)
         if writes:
             dtype = compute_dtype(config.spec.models.actor.dtype, config.ranks.device)
-            spool(config.weights(), config.folder, self._staging.begin(version, keep=[]), dtype)
+            spool(self._weights(), config.folder, self._staging.begin(version, keep=[]), dtype)
         else:
-            take_part(config.weights())
+            take_part(self._weights())
         torch.cuda.empty_cache()
         config.ranks.barrier()  # the weights are written, and every rank has made room
         if self._backend:

@@ -1,119 +1,70 @@
-"""Gets the first rank's weights to the fleet. The trainer waits only while they are copied to host memory."""
+"""Gets the actor to the fleet as a whole version, a difference from the last one, or adapters. Every rank has one."""
 
-import queue
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from pathlib import Path
 
-from torch import Tensor
+import torch
 
-from rljob_worker.core.records import Group
-from rljob_worker.modeling.loading import compute_dtype
-from rljob_worker.rollouts.base import RolloutsConfig
-from rljob_worker.rollouts.fleet.members import Release
-from rljob_worker.runtime.machine import free_memory
-from rljob_worker.weights.files import SEES_IMAGES
-from rljob_worker.weights.publishing import copy_description
-from rljob_worker.weights.shards import SHARD_BYTES, fill_shards, save_shards
-from rljob_worker.weights.staging import Staging, Version
-from rljob_worker.weights.transfer import StoredVersions
-
-_Shard = dict[str, Tensor]
-_SHARE_OF_FREE_MEMORY = 0.5  # for shards that wait to be written
+from rljob_worker.replicas.served import ServedActor
+from rljob_worker.rollouts.shelf import Shelf
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.weights.collector import Collector
+from rljob_worker.weights.release import Kind
+from rljob_worker.weights.staging import Version
 
 
 class Publisher:
-    def __init__(self, config: RolloutsConfig, announce: Callable[[Release], None]) -> None:
-        self._config, self._announce, assignment = config, announce, config.assignment
-        self._staging = Staging(assignment.scratch)
-        self._stored = StoredVersions(assignment.output) if config.spec.generation.weight_sync == "storage" else None
-        self._writer = ThreadPoolExecutor(1, "publisher")
-        self.writing: Future[None] = self._writer.submit(lambda: None)
-        self.newest = Version(assignment.attempt, 0)
+    """Only the first rank has a shelf. `describe` puts all but the weights into a whole version's folder."""
 
-        self._lock = threading.RLock()
-        self._written: Release | None = None  # and not announced yet
-        self._announced: Version | None = None
-        self._holds: dict[Future[Group], Version] = {}
+    def __init__(
+        self,
+        actor: ServedActor,
+        dtype: torch.dtype,
+        ranks: Ranks,
+        shelf: Shelf | None,
+        describe: Callable[[Path], None],
+    ) -> None:
+        self._ranks, self._shelf, self._describe = ranks, shelf, describe
+        self._weights = Collector(actor.weights, dtype, ranks, remembers=not actor.adapters)
+        self._adapters = Collector(actor.adapters, dtype, ranks, remembers=False) if actor.adapters else None
+        self.newest: Version | None = None
+        self.changed_share: float | None = None  # of the weights, in the last difference
 
-    def publish(self, step: int, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """`writing` is done."""
-        config = self._config
-        self.newest = Version(config.assignment.attempt, step)
-        room = int(free_memory() * _SHARE_OF_FREE_MEMORY) // SHARD_BYTES if config.spec.algorithm.max_staleness else 1
-        shards = _Handover(max(room, 1))
-        self.writing = self._writer.submit(self._write, self.newest, shards)
-        shards.fill(fill_shards(weights, compute_dtype(config.spec.models.actor.dtype, config.ranks.device)))
+    def publish(self, version: Version) -> None:
+        is_first, self.newest = self.newest is None, version
+        if is_first:
+            self._write("whole")
+        if self._adapters:
+            self._write("adapters")
+        elif not is_first:
+            self._write("difference")
+        self._offer()
+        if self._ranks.broadcast(bool(self._shelf and self._shelf.lacks_whole)):
+            self._write("whole")
+            self._offer()
 
-    def hold_for(self, groups: Sequence[Future[Group]]) -> None:
-        """Servers get nothing later than `newest` until these are done, so that all are sampled from it."""
-        with self._lock:
-            self._holds |= dict.fromkeys(groups, self.newest)
-        for group in groups:
-            group.add_done_callback(self._let_go)
+    def start_over(self) -> None:
+        """Publishes the newest version again, which the actor must still be at, without any earlier file."""
+        version, self.newest = self.newest, None
+        assert version
+        if self._shelf:
+            self._shelf.start_over()
+        self.publish(version)
 
-    def close(self) -> None:
-        self._writer.shutdown()
-        self._staging.keep_only([])
-        if self._stored:
-            self._stored.delete_before(Version(self._config.assignment.attempt + 1, 0))
+    def _write(self, kind: Kind) -> None:
+        assert self.newest
+        folder = self._shelf.begin(kind, self.newest) if self._shelf else None
+        if kind == "difference":
+            self.changed_share = self._weights.write_difference(folder)
+        elif kind == "adapters" and self._adapters:
+            self._adapters.write_whole(folder)
+        else:
+            self._weights.write_whole(folder)
+            if folder:
+                self._describe(folder)
+        if self._shelf:
+            self._shelf.add(kind, self.newest)
 
-    def _write(self, version: Version, shards: "_Handover") -> None:
-        try:
-            with self._lock:
-                self._written, announced = None, self._announced
-            # The version in service stays for the transfers that are under way. One that was held back is overtaken.
-            folder = self._staging.begin(version, keep=[announced])
-            copy_description(self._config.folder, folder)
-            if self._config.has_images:
-                (folder / SEES_IMAGES).touch()
-            inventory = save_shards(shards, folder)
-        finally:
-            shards.discard_rest()
-        if self._stored:
-            self._stored.delete_before(announced or version)
-            self._stored.put(version, folder)
-        with self._lock:
-            self._written = Release(version, inventory)
-            self._announce_if_free()
-
-    def _let_go(self, group: Future[Group]) -> None:
-        with self._lock:
-            del self._holds[group]
-            if not group.cancelled():
-                self._announce_if_free()
-
-    def _announce_if_free(self) -> None:
-        if self._written and all(self._written.version <= version for version in self._holds.values()):
-            self._announce(self._written)
-            self._announced, self._written = self._written.version, None
-
-
-class _Handover:
-    """Shards from one thread to another, of which neither is left waiting when the other fails."""
-
-    def __init__(self, room: int) -> None:
-        self._queue: queue.Queue[_Shard | bool] = queue.Queue(room)  # last comes whether that was all
-        self._ended = False
-
-    def fill(self, shards: Iterable[_Shard]) -> None:
-        whole = False
-        try:
-            for shard in shards:
-                self._queue.put(shard)
-            whole = True
-        finally:
-            self._queue.put(whole)
-
-    def __iter__(self) -> Iterator[_Shard]:
-        while isinstance(item := self._queue.get(), dict):
-            yield item
-        self._ended = True
-        if not item:
-            raise EOFError("the weights ended early")
-
-    def discard_rest(self) -> None:
-        with suppress(EOFError):
-            for shard in () if self._ended else self:
-                shard.clear()
+    def _offer(self) -> None:
+        if self._shelf:
+            self._shelf.offer()

@@ -19,7 +19,6 @@ from rljob_worker.replicas.end_tokens import taught_end_tokens
 from rljob_worker.replicas.export import Exporter
 from rljob_worker.replicas.models import Models
 from rljob_worker.replicas.sources import ModelSources
-from rljob_worker.replicas.stored_form import published_weights
 from rljob_worker.rewards.rules import check_rewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.create import create_rollouts, sampling_of
@@ -77,8 +76,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         feed: Feed = DataFeed(context, data.train, schedule, dealer)
         evaluation: Evaluation = LossEvaluation(context, data.eval, trainer, dealer)
         if plan.generation:
-            weights = published_weights(spec, plan.generation, ranks, folder, models.actor_weights, data.has_images)
-            own = folder, sampling, rules, schedule, weights, data.has_images
+            own = folder, sampling, rules, schedule, models.actor, data.has_images
             config = RolloutsConfig(spec, plan.generation, assignment, ranks, reporter, *own)
             rollouts = stack.enter_context(closing(create_rollouts(config)))
             scoring = Scoring(context, models)

@@ -1,9 +1,9 @@
 """A stream of tensors to and from safetensors shards, in the layout that `from_pretrained` loads."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from rljob_api.memory import SHARD_BYTES as SHARD_BYTES
 from rljob_worker.weights.inventory import BrokenWeights, Inventory, describe_file
+from rljob_worker.weights.layout import shard_name, write_index
 
-INDEX_FILE = "model.safetensors.index.json"
 # Added to a router's scores in float32. Its differences are finer than 16 bits, and decide which experts are chosen.
 _KEEPS_ITS_TYPE = "e_score_correction_bias"
 
@@ -32,27 +32,40 @@ def save_shards(shards: Iterable[dict[str, Tensor]], folder: Path) -> Inventory:
     weight_map: dict[str, str] = {}
     total_size = 0
     for number, shard in enumerate(shards, start=1):
-        name = f"model-{number:05}.safetensors"
+        name = shard_name(number)
         save_file(shard, folder / name, metadata={"format": "pt"})
         weight_map.update(dict.fromkeys(shard, name))
         total_size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=1))
+    write_index(folder, weight_map, total_size)
     inventory = Inventory.of(folder)
     inventory.write(folder)
     return inventory
 
 
-def read_shards(folder: Path, check: bool = True) -> Iterator[tuple[str, Tensor]]:
+def read_shards(folder: Path) -> Iterator[tuple[str, Tensor]]:
     """Every shard is checked before the first tensor comes, so a broken folder is never loaded in part."""
     inventory = Inventory.read(folder)
     names = [name for name in inventory.files if name.endswith(".safetensors")]
-    for name in names if check else ():
+    for name in names:
         if not (folder / name).is_file():
             raise BrokenWeights(f"{folder / name} is missing.")
         inventory.check(name, describe_file(folder / name))
     return _tensors([folder / name for name in names])
+
+
+def mapped_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
+    """Of a folder that was checked as it was made."""
+    return _tensors(sorted(folder.glob("*.safetensors")))
+
+
+def served_type(name: str, tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    return dtype if dtype and tensor.is_floating_point() and not name.endswith(_KEEPS_ITS_TYPE) else tensor.dtype
+
+
+def as_integers(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
+    """Its bits after the cast, flat and in host memory. They may be the tensor's own."""
+    return tensor.detach().to(dtype).contiguous().view(-1).view(torch.uint8).cpu().numpy().view(f"<u{dtype.itemsize}")
 
 
 def _tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
@@ -70,7 +83,7 @@ def fill_shards(
     size = 0
     for name, tensor in weights:
         # A copy, since an engine may reuse the memory as soon as it is asked for the next tensor.
-        wanted = dtype if dtype and tensor.is_floating_point() and not name.endswith(_KEEPS_ITS_TYPE) else tensor.dtype
+        wanted = served_type(name, tensor, dtype)
         own = tensor.detach().to("cpu", wanted, copy=True, memory_format=torch.contiguous_format)
         if shard and size + own.nbytes > shard_bytes:
             yield shard

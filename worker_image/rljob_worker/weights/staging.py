@@ -1,7 +1,7 @@
 """The versions that a trainer or a server keeps on its own disk, and the route that others pull them from."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,32 +23,31 @@ class Version(NamedTuple):
 
 
 class Staging:
-    """A folder for each version. One without an inventory is still being written, and is never served."""
+    """A folder for each parcel, by its name. One without an inventory is still being written, and is never served."""
 
     def __init__(self, scratch: str) -> None:
         self._root = Path(scratch).absolute() / "weights"
         self.bytes_sent = 0
 
-    def folder(self, version: Version) -> Path:
-        return self._root / str(version)
+    def folder(self, name: str) -> Path:
+        return self._root / name
 
-    def begin(self, version: Version, keep: Iterable[Version | None]) -> Path:
-        """An empty folder for this version. All others but `keep` are deleted first, which bounds the disk used."""
-        self.keep_only(set(keep) - {version})
-        self.folder(version).mkdir(parents=True)
-        return self.folder(version)
+    def begin(self, name: str, keep: Collection[str]) -> Path:
+        """An empty folder. All others but `keep` are deleted first, which bounds the disk used."""
+        self.keep_only(set(keep) - {name})
+        self.folder(name).mkdir(parents=True)
+        return self.folder(name)
 
-    def keep_only(self, versions: Iterable[Version | None]) -> None:
-        names = {str(version) for version in versions}
+    def keep_only(self, names: Collection[str]) -> None:
         for folder in self._root.glob("*"):
             if folder.name not in names:
                 shutil.rmtree(folder)
 
     def route(self) -> web.RouteDef:
-        return web.get(WEIGHTS_ROUTE + r"/{version:\d+-\d+}/{name}", self._send)
+        return web.get(WEIGHTS_ROUTE + r"/{parcel:\d+-\d+(?:\.[a-z]+)?}/{name}", self._send)
 
     async def _send(self, request: web.Request) -> web.FileResponse:
-        folder, name = self._root / request.match_info["version"], request.match_info["name"]
+        folder, name = self._root / request.match_info["parcel"], request.match_info["name"]
         if not (folder / INVENTORY_FILE).exists() or name not in (path.name for path in folder.iterdir()):
             raise web.HTTPNotFound(text="This worker does not hold that version or that file.")
         self.bytes_sent += (folder / name).stat().st_size

@@ -1,8 +1,8 @@
-"""Copies a version into a server's staging folder, from another worker or from the job's storage."""
+"""Copies a parcel into a server's staging folder, from another worker or from the job's storage."""
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing, suppress
 from pathlib import Path
 
@@ -10,9 +10,9 @@ import aiohttp
 import fsspec
 
 from rljob_worker.weights.inventory import CHUNK_BYTES, BrokenWeights, Checksum, Inventory
-from rljob_worker.weights.staging import WEIGHTS_ROUTE, Version
+from rljob_worker.weights.staging import WEIGHTS_ROUTE
 
-# A version's file, by name, in pieces.
+# A parcel's file, by name, in pieces.
 Source = Callable[[str], AsyncGenerator[bytes, None]]
 
 
@@ -31,9 +31,9 @@ async def pull(inventory: Inventory, source: Source, folder: Path) -> None:
     inventory.write(folder)
 
 
-def worker_source(session: aiohttp.ClientSession, address: str, version: Version) -> Source:
+def worker_source(session: aiohttp.ClientSession, address: str, parcel: str) -> Source:
     async def read(name: str) -> AsyncGenerator[bytes, None]:
-        url = f"http://{address}{WEIGHTS_ROUTE}/{version}/{name}"
+        url = f"http://{address}{WEIGHTS_ROUTE}/{parcel}/{name}"
         async with session.get(url, raise_for_status=True, read_bufsize=CHUNK_BYTES) as response:
             async for chunk in response.content.iter_any():
                 yield chunk
@@ -48,22 +48,22 @@ class StoredVersions:
         self._storage, root = fsspec.url_to_fs(output, use_listings_cache=False)
         self._root = f"{root}/weights"
 
-    def put(self, version: Version, folder: Path) -> None:
-        self._storage.makedirs(f"{self._root}/{version}", exist_ok=True)
+    def put(self, parcel: str, folder: Path) -> None:
+        self._storage.makedirs(f"{self._root}/{parcel}", exist_ok=True)
         for path in folder.iterdir():
-            self._storage.put_file(str(path), f"{self._root}/{version}/{path.name}")
+            self._storage.put_file(str(path), f"{self._root}/{parcel}/{path.name}")
 
-    def delete_before(self, version: Version) -> None:
-        """Never a later attempt's: this trainer may be the one that was given up. What stays is tried again."""
+    def keep_only(self, parcels: Collection[str], attempt: int) -> None:
+        """And a later attempt's: this trainer may be the one that was given up. What stays is tried again."""
         with suppress(OSError):
             for path in self._storage.ls(self._root, detail=False):
-                found = re.search(r"/(\d+)-(\d+)/?$", path)
-                if found and (int(found[1]), int(found[2])) < version:
+                found = re.search(r"/((\d+)-\d+(\.[a-z]+)?)/?$", path)
+                if found and found[1] not in parcels and int(found[2]) <= attempt:
                     self._storage.rm(path, recursive=True)
 
-    def source(self, version: Version, timeout: float) -> Source:
+    def source(self, parcel: str, timeout: float) -> Source:
         async def read(name: str) -> AsyncGenerator[bytes, None]:
-            opening = asyncio.to_thread(self._storage.open, f"{self._root}/{version}/{name}")
+            opening = asyncio.to_thread(self._storage.open, f"{self._root}/{parcel}/{name}")
             with await asyncio.wait_for(opening, timeout) as file:
                 while chunk := await asyncio.wait_for(asyncio.to_thread(file.read, CHUNK_BYTES), timeout):
                     yield chunk

@@ -23,6 +23,7 @@ from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import InTurn, Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
+from rljob_worker.weights.pieces import Piece
 
 
 class DeepSpeedEngine(ParallelEngine):
@@ -137,6 +138,14 @@ class DeepSpeedEngine(ParallelEngine):
         if name not in self._split_along:
             return part
         return torch.cat(self._grid.gather(part, "tensor"), self._split_along[name])
+
+    def _own_pieces(self, name: str, cuts: int | None, merged: bool) -> list[Piece]:
+        """From the weights that it computes with. Stage 3 has those only as flat runs, and gathers one at a time."""
+        self._activate()
+        tensor, along = self._tensors[name], self._split_along.get(name)
+        with deepspeed.zero.GatheredParameters([tensor]):
+            part = tensor.detach().clone() if hasattr(tensor, "ds_id") else tensor.detach()
+        return [self._piece_along_m(name, part, along, cuts)]
 
     def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
         self._activate()

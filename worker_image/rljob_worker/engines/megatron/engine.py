@@ -22,6 +22,7 @@ from rljob_worker.engines.megatron.setup import Settings, activate, check_suppor
 from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import recompute_in_backward
 from rljob_worker.engines.work import Work
+from rljob_worker.weights.pieces import Piece
 
 
 class MegatronEngine(ParallelEngine):
@@ -132,6 +133,24 @@ class MegatronEngine(ParallelEngine):
         if place.split_along is not None:
             part = torch.cat(self._grid.gather(part, "tensor"), place.split_along)
         return part
+
+    def _own_pieces(self, name: str, cuts: int | None, merged: bool) -> list[Piece]:
+        """From the weights that it computes with. An expert is gathered along m, since files hold it in one piece."""
+        whole = tuple(self._blueprint.tensors[name].shape)
+        if name not in self._experts:
+            piece = self._piece_along_m(name, self._computed_with(place := self._places[name]), place.split_along, cuts)
+            rows = max(whole[0] - piece.start[0], 0)  # without the vocabulary's padding
+            return [piece._replace(values=piece.values[:rows])]
+        if cuts == 0:
+            return [Piece.of(name, self._read(name, "weight"))]
+        pieces, own = [], self._experts[name]
+        for expert, places in enumerate(own, start=self._grid.index("expert") * len(own)):
+            rows_of = [self._piece_along_m(name, self._computed_with(at), at.split_along, 0).values for at in places]
+            pieces.append(Piece(name, whole, (expert, 0, 0), torch.cat(rows_of)[None]))
+        return pieces
+
+    def _computed_with(self, place: Place) -> Tensor:
+        return place.view(self._model.get_parameter(place.parameter).detach()).flatten(0, 1)
 
     def _write(self, name: str, kind: Kind, whole: Tensor) -> None:
         if name in self._experts:

@@ -1,7 +1,7 @@
 """One engine for hf, fsdp and mock. They differ only in how data parallelism and AdamW are done."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -17,7 +17,15 @@ from rljob_worker.engines.native.adamw import AdamW, local
 from rljob_worker.engines.native.experts import keep_own_experts, spread_experts
 from rljob_worker.engines.native.lora import Adapters, starting_adapter
 from rljob_worker.engines.native.pipeline import run_pipeline
-from rljob_worker.engines.native.sharding import copies, keep_own_part, keep_whole, shard_data, split_tensors, whole
+from rljob_worker.engines.native.sharding import (
+    copies,
+    keep_own_part,
+    keep_whole,
+    own_piece,
+    shard_data,
+    split_tensors,
+    whole,
+)
 from rljob_worker.engines.parallel import Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
@@ -25,6 +33,7 @@ from rljob_worker.engines.work import Work
 from rljob_worker.modeling.cpu.experts import take_experts_in_turn
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
+from rljob_worker.weights.pieces import Piece
 
 
 class TorchEngine(ParallelEngine):
@@ -69,6 +78,21 @@ class TorchEngine(ParallelEngine):
         if adapters_apart and self._adapters and self._grid.layout.pipeline == 1:
             return self._adapters.apart(self._held, lambda name: whole(self._tensor(name)))
         return super().weights()
+
+    @property
+    def adapted(self) -> Collection[str]:
+        return [f"{layer}.weight" for layer in self._adapters.layers] if self._adapters else ()
+
+    def adapter_pieces(self) -> Iterator[list[Piece]]:
+        for name in self.adapted:
+            assert self._adapters
+            sides = self._adapters.factors(name, lambda side: whole(self._tensor(side))) if name in self._held else {}
+            yield [Piece.of(f"{name}.{side}", tensor) for side, tensor in sides.items()]
+
+    def _own_pieces(self, name: str, cuts: int | None, merged: bool) -> list[Piece]:
+        if merged and self._adapters and self._adapters.names_on(name):
+            return [Piece.of(name, self._read(name, "weight"))]
+        return [own_piece(name, self._tensor(name), cuts)]
 
     def _load_starting_weight(self, name: str) -> None:
         if name in self._spread:

@@ -44,6 +44,12 @@ class Adapters:
         change = up @ down * self._scale
         return weight + (change.T if self._transposed else change)
 
+    def factors(self, name: str, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """`up @ down` has the weight's shape, also where that is transposed."""
+        down, up = map(read, self.names_on(name))
+        up = up * self._scale
+        return {"down": up.T, "up": down.T} if self._transposed else {"down": down, "up": up}
+
     def apart(self, names: Iterable[str], read: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
         """Each weight, and after it the two matrices whose product is what its adapter adds."""
         for name in names:

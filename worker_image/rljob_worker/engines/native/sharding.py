@@ -6,13 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from rljob_worker.engines.grid import Grid
 from rljob_worker.engines.native.experts import experts_of
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import Split
+from rljob_worker.weights.pieces import Piece
 
 
 def split_tensors(model: Any, plan: dict[str, Split], grid: Grid) -> None:
@@ -63,6 +65,18 @@ def keep_whole(stage: Stage, more_follow: bool) -> None:
 def whole(tensor: Tensor) -> Tensor:
     tensor = tensor.detach()
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def own_piece(name: str, tensor: Tensor, cuts: int | None) -> Piece:
+    """Gathered along all but its first `cuts` dimensions, if that is given."""
+    tensor = tensor.detach() if cuts != 0 else whole(tensor)
+    if not isinstance(tensor, DTensor):
+        return Piece.of(name, tensor)
+    if cuts and any(getattr(each, "dim", 0) >= cuts for each in tensor.placements):
+        kept = [each if getattr(each, "dim", 0) < cuts else Replicate() for each in tensor.placements]
+        tensor = tensor.redistribute(placements=kept)
+    _, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    return Piece(name, tuple(tensor.shape), tuple(start), tensor.to_local())
 
 
 @torch.no_grad()

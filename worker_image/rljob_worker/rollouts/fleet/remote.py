@@ -19,6 +19,10 @@ class ServerFailed(Exception):
     """A call that may well work on another server."""
 
 
+class WeightsDamaged(ServerFailed):
+    """What it pulled, or made of that, is not what the trainer said."""
+
+
 class ServerSilent(ServerFailed):
     """It is not there, or not any more, or it hangs."""
 
@@ -64,7 +68,9 @@ class RemoteServer:
         if reply.invalid:
             raise UserError(f"a generation server cannot run a request: {reply.error}", "InvalidRequest")
         if reply.error:
-            raise ServerFailed(f"generation server {self.address}: {reply.error}")
+            raise (WeightsDamaged if reply.damaged else ServerFailed)(
+                f"generation server {self.address}: {reply.error}"
+            )
         return reply
 
     async def _request(self, method: str, route: str, body: bytes | None, read: Callable[[bytes], _Answer]) -> _Answer:

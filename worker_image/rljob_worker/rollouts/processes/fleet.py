@@ -27,7 +27,8 @@ async def keep_fleet(setup: Setup, parent: Parent, episode_processes: list[Chann
         dispatcher = Dispatcher(members)
 
         def numbers() -> dict[str, int]:
-            return {"servers": len(members.started()), "trainer_weight_bytes": staging.bytes_sent}
+            weights = {"trainer_weight_bytes": staging.bytes_sent, "damaged_parcels": members.damaged_parcels}
+            return {"servers": len(members.started()), **weights}
 
         async with asyncio.TaskGroup() as tasks:
             for work in (members.run(), dispatcher.run(), parent.report(numbers)):
