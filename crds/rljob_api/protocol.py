@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
+from rljob_api.auto.choice import Choice
+
 WorkerRole = Literal["trainer", "generation"]
 
 # A worker is `python -m rljob_worker`, in the job's working directory, with these in its environment.
@@ -56,6 +58,8 @@ class Assignment(Message):
     weights_port: int = HTTP_PORT + 1  # where trainer 0 serves weights
     rendezvous: str = ""  # `host:port` of this attempt's trainer 0
     servers: list[str] = []  # `host:port` of generation servers; a host counts once for each address it resolves to
+    choice: Choice | None = None  # stands in for `allocation: auto`. Without it, such a trainer only chooses one
+    micro_batch_tokens: int | None = None  # in place of the spec's, since an earlier attempt ran out of memory
 
 
 _Measure = Annotated[float, Field(ge=0, le=1e9)]
@@ -106,3 +110,5 @@ class Outcome(Message):
     message: str = ""
     time: float = 0.0  # of the cause, as Unix time, to tell the first failure from those that followed it
     report: Report | None = None
+    choice: Choice | None = None  # of a trainer that was there to choose the allocation
+    micro_batch_tokens: int | None = Field(None, ge=1, le=1 << 31)  # it ran out of memory, and this many may fit

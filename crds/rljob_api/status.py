@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
 from pydantic.alias_generators import to_camel
 
+from rljob_api.auto.choice import Choice
+
 
 def parse_time(text: str) -> int:
     return int(datetime.fromisoformat(text).timestamp())
@@ -115,6 +117,10 @@ class Pinned(_Part):
     key_id: str | None = Field(None, description="Which of the operator's keys the job's tokens are derived from.")
 
 
+class PinnedChoice(Choice):
+    first_attempt: int = Field(0, description="The first attempt that runs with it. Those before only chose it.")
+
+
 class JobStatus(_Part):
     phase: Phase = Field(Phase.PENDING, description="Where the job is in its life.")
     reason: str = Field("", description="Why it is in this phase, as one CamelCase word.")
@@ -137,6 +143,8 @@ class JobStatus(_Part):
     selector: str | None = Field(None, description="Selects the generation pods, for a HorizontalPodAutoscaler.")
     servers: list[ServerSlot] = Field([], description="The restarts of each generation server.")
     autoscale: AutoscaleStatus | None = Field(None, description="What generation.autoscale has decided and learnt.")
+    choice: PinnedChoice | None = Field(None, description="What `allocation: auto` chose at the first start.")
+    micro_batch_tokens: int | None = Field(None, description="A micro-batch's size since a restart for lack of memory.")
     pinned: Pinned | None = Field(None, description="What was fixed at the first start.")
 
     @property

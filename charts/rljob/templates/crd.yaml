@@ -511,9 +511,14 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
               allocation:
                 description: 'How many devices the job takes and how models are spread over them, such as vllm.d4m1p1+d2m2p1.
-                  Default: d1m1p1.'
+                  With auto, the quickest one of `devices` that fits is chosen at the first start. Default: d1m1p1.'
                 type: string
                 maxLength: 512
+              devices:
+                description: 'With allocation: auto, the devices for training and generation together.'
+                type: integer
+                minimum: 1
+                maximum: 65536
               models:
                 description: The actor and, where the algorithm needs them, a reference and a critic.
                 type: object
@@ -1496,10 +1501,12 @@ spec:
             description: What to train, and on what.
             x-kubernetes-validations:
             - fieldPath: .generation.replicas
-              rule: '!has(self.generation) || !has(self.generation.replicas) || (has(self.allocation) && self.allocation.contains(''+''))'
+              rule: '!has(self.generation) || !has(self.generation.replicas) || (has(self.allocation) && (self.allocation.contains(''+'')
+                || (self.allocation == ''auto'' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))'
               message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
             - fieldPath: .generation.autoscale
-              rule: '!has(self.generation) || !has(self.generation.autoscale) || (has(self.allocation) && self.allocation.contains(''+''))'
+              rule: '!has(self.generation) || !has(self.generation.autoscale) || (has(self.allocation) && (self.allocation.contains(''+'')
+                || (self.allocation == ''auto'' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))'
               message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
             - fieldPath: .generation.autoscale.maxReplicas
               rule: '!has(self.generation) || !has(self.generation.autoscale) || !has(self.generation.autoscale.minReplicas)
@@ -1546,7 +1553,8 @@ spec:
                 : !(has(oldSelf.envFrom))) && (has(self.stallSeconds) ? has(oldSelf.stallSeconds) && self.stallSeconds
                 == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds))) && (has(self.algorithm) ? has(oldSelf.algorithm)
                 && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm))) && (has(self.allocation) ? has(oldSelf.allocation)
-                && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.models) ? has(oldSelf.models)
+                && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.devices) ? has(oldSelf.devices)
+                && self.devices == oldSelf.devices : !(has(oldSelf.devices))) && (has(self.models) ? has(oldSelf.models)
                 && self.models == oldSelf.models : !(has(oldSelf.models))) && (has(self.rewards) ? has(oldSelf.rewards)
                 && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) && (has(self.agent) ? has(oldSelf.agent)
                 && self.agent == oldSelf.agent : !(has(oldSelf.agent))) && (has(self.data) ? has(oldSelf.data) && self.data
@@ -1605,23 +1613,24 @@ spec:
                 ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds)))
                 ? ''spec.stallSeconds'' : !(has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm
                 : !(has(oldSelf.algorithm))) ? ''spec.algorithm'' : !(has(self.allocation) ? has(oldSelf.allocation) &&
-                self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.models)
-                ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models))) ? ''spec.models'' : !(has(self.rewards)
-                ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) ? ''spec.rewards''
-                : !(has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent))) ? ''spec.agent''
-                : !(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data))) ? ''spec.data''
-                : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling : !(has(oldSelf.sampling)))
-                ? ''spec.sampling'' : !(has(self.steps) ? has(oldSelf.steps) && self.steps == oldSelf.steps : !(has(oldSelf.steps)))
-                ? ''spec.steps'' : !(has(self.epochs) ? has(oldSelf.epochs) && self.epochs == oldSelf.epochs : !(has(oldSelf.epochs)))
-                ? ''spec.epochs'' : !(has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize
-                : !(has(oldSelf.batchSize))) ? ''spec.batchSize'' : !(has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
-                && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch)))
-                ? ''spec.maxTokensPerMicroBatch'' : !(has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed
-                : !(has(oldSelf.seed))) ? ''spec.seed'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint) && self.checkpoint
-                == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) ? ''spec.checkpoint'' : !(has(self.resumeFrom) ? has(oldSelf.resumeFrom)
-                && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) ? ''spec.resumeFrom'' : !(has(self.evaluation)
-                ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) ? ''spec.evaluation''
-                : !(has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
+                self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.devices)
+                ? has(oldSelf.devices) && self.devices == oldSelf.devices : !(has(oldSelf.devices))) ? ''spec.devices''
+                : !(has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models)))
+                ? ''spec.models'' : !(has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards)))
+                ? ''spec.rewards'' : !(has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent)))
+                ? ''spec.agent'' : !(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data)))
+                ? ''spec.data'' : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling :
+                !(has(oldSelf.sampling))) ? ''spec.sampling'' : !(has(self.steps) ? has(oldSelf.steps) && self.steps ==
+                oldSelf.steps : !(has(oldSelf.steps))) ? ''spec.steps'' : !(has(self.epochs) ? has(oldSelf.epochs) &&
+                self.epochs == oldSelf.epochs : !(has(oldSelf.epochs))) ? ''spec.epochs'' : !(has(self.batchSize) ? has(oldSelf.batchSize)
+                && self.batchSize == oldSelf.batchSize : !(has(oldSelf.batchSize))) ? ''spec.batchSize'' : !(has(self.maxTokensPerMicroBatch)
+                ? has(oldSelf.maxTokensPerMicroBatch) && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch
+                : !(has(oldSelf.maxTokensPerMicroBatch))) ? ''spec.maxTokensPerMicroBatch'' : !(has(self.seed) ? has(oldSelf.seed)
+                && self.seed == oldSelf.seed : !(has(oldSelf.seed))) ? ''spec.seed'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint)
+                && self.checkpoint == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) ? ''spec.checkpoint'' : !(has(self.resumeFrom)
+                ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) ? ''spec.resumeFrom''
+                : !(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation)))
+                ? ''spec.evaluation'' : !(has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
                 ? ''spec.replay'' : !(has(self.hooks) ? has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks)))
                 ? ''spec.hooks'' : !(has(self.logging) ? has(oldSelf.logging) && self.logging == oldSelf.logging : !(has(oldSelf.logging)))
                 ? ''spec.logging'' : !(has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal
@@ -1864,6 +1873,35 @@ spec:
                   loneTokenSeconds:
                     description: A token's estimated time on an uncrowded server.
                     type: number
+              choice:
+                description: 'What `allocation: auto` chose at the first start.'
+                type: object
+                required:
+                - allocation
+                - activationCheckpointing
+                - maxTokensPerMicroBatch
+                properties:
+                  allocation:
+                    description: What stands in for `auto`.
+                    type: string
+                  activationCheckpointing:
+                    description: Whether layers' activations are computed again.
+                    type: boolean
+                  maxTokensPerMicroBatch:
+                    description: Tokens in one forward pass.
+                    type: integer
+                  stepSeconds:
+                    description: The estimated time of a step.
+                    type: number
+                  hardware:
+                    description: The devices that it was chosen for.
+                    type: string
+                  firstAttempt:
+                    description: The first attempt that runs with it. Those before only chose it.
+                    type: integer
+              microBatchTokens:
+                description: A micro-batch's size since a restart for lack of memory.
+                type: integer
               pinned:
                 description: What was fixed at the first start.
                 type: object

@@ -85,7 +85,7 @@ def _follow(run: LocalRun, verbose: bool) -> None:
 
 def _introduction(run: LocalRun) -> str:
     plan, device = run.plan, "GPU" if run.devices.gpus else "CPU"
-    count = plan.trainer_devices + plan.generation_devices
+    count = run.spec.devices or plan.trainer_devices + plan.generation_devices
     devices = f"{count} {device} process{'es' if count > 1 else ''}"
     verb = "Resuming" if run.start.checkpoint_step else "Rehearsing" if run.spec.rehearsal else "Running"
     return f"{verb} {run.job.name} ({run.spec.algorithm.name}) on {devices}, into {short_path(run.store.location)}"

@@ -28,10 +28,11 @@ class Devices:
             raise ManifestError(
                 f"spec.accelerator: is {spec.accelerator}, but torch has no GPU here. Add --set accelerator=cpu."
             )
-        needed, room = plan.trainer_devices + plan.generation_devices, len(gpus) or MAX_CPU_PROCESSES
+        needed, room = spec.devices or plan.trainer_devices + plan.generation_devices, len(gpus) or MAX_CPU_PROCESSES
         if needed > room:
             have = f"this machine has {room} GPUs" if gpus else f"at most {room} run on a CPU"
-            raise ManifestError(f"spec.allocation: takes {needed} devices, and {have}. Try --set allocation=d1m1p1.")
+            fix = f"devices={room}" if spec.devices else "allocation=d1m1p1"
+            raise ManifestError(f"spec.allocation: takes {needed} devices, and {have}. Try --set {fix}.")
         # With no staleness, trainer and servers take turns, so each may have every CPU.
         busy = needed if spec.algorithm.max_staleness else max(plan.trainer_devices, plan.generation_devices)
         return cls(plan, gpus, max(1, usable_cpus() // busy))

@@ -61,6 +61,8 @@ class Display:
 
     def update(self) -> None:
         status = self._run.status
+        if status.choice:
+            self.say(f"allocation: {status.choice}")
         for warning in status.warnings:
             self.say(f"warning: {warning}")
         if status.restarts > self._restarts:

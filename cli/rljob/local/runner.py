@@ -18,6 +18,7 @@ from rljob.local.process import LocalWorker, Starter, start_python
 from rljob.local.status_files import StatusFiles
 from rljob.local.surroundings import environment, working_directory
 from rljob_api import protocol
+from rljob_api.auto.choice import with_choice
 from rljob_api.lifecycle import WorkerId, decide
 from rljob_api.manifest import Manifest
 from rljob_api.plan import make_plan
@@ -62,6 +63,8 @@ class LocalRun:
             self._directory = stack.enter_context(working_directory(self._manifest, self.job, self._scratch))
             (self._scratch / "spec.json").write_text(json.dumps(self.spec.as_written()))
             self._files = StatusFiles(self.home, self.job, self.start.uid)
+            self.status.choice = self._files.earlier_choice
+            self._follow_choice()
             stack.callback(self.kill)
             self._stack = stack.pop_all()
         return self
@@ -80,6 +83,7 @@ class LocalRun:
         if decision.status != self.status:
             self._files.write(self.status, decision.status)
         self.status = decision.status
+        self._follow_choice()
         for unwanted in self.workers.keys() - decision.workers:
             if self.workers[unwanted].state.ended_at is None:
                 self.workers[unwanted].stop()
@@ -95,6 +99,12 @@ class LocalRun:
     def kill(self) -> None:
         for worker in self.workers.values():
             worker.kill()
+
+    def _follow_choice(self) -> None:
+        if self.plan.provisional and self.status.choice:
+            self.spec = with_choice(self.spec, self.status.choice)
+            self.plan = make_plan(self.spec)
+            self.devices = Devices.find(self.spec, self.plan)
 
     def _start(self, worker: WorkerId) -> LocalWorker:
         assignment = self._assign(worker)
@@ -130,6 +140,8 @@ class LocalRun:
             scratch=str(self._scratch / name),
             outcome_file=str(self._scratch / f"{name}.json"),
             grace_seconds=_GRACE_SECONDS[worker.role],
+            choice=self.status.choice,
+            micro_batch_tokens=self.status.micro_batch_tokens,
             host=LOOPBACK,
             advertised_host=LOOPBACK,
             # A server's replacement takes its port, since the trainer was told the addresses at its start.

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rljob_api.spec import RLJob
-from rljob_api.status import JobStatus, Phase, format_time
+from rljob_api.status import JobStatus, Phase, PinnedChoice, format_time
 
 STATUS = "rljob.json"
 EVENTS = "events.jsonl"
@@ -16,8 +16,12 @@ class StatusFiles:
     def __init__(self, folder: Path, job: RLJob, uid: str) -> None:
         self._folder, self._job = folder, job.as_written()
         created = format_time(time.time())
+        self.earlier_choice: PinnedChoice | None = None  # of a run that this one resumes
         with suppress(OSError, ValueError, KeyError):
-            created = json.loads((folder / STATUS).read_bytes())["metadata"]["creationTimestamp"]
+            earlier = json.loads((folder / STATUS).read_bytes())
+            created = earlier["metadata"]["creationTimestamp"]
+            if earlier["metadata"]["uid"] == uid:
+                self.earlier_choice = PinnedChoice.model_validate(earlier["status"]["choice"])
         self._job["metadata"] |= {"name": job.name, "uid": uid, "creationTimestamp": created}
         self._job["spec"].pop("env", None)  # an output folder gets passed around, and these may be secrets
 

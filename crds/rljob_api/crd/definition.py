@@ -13,18 +13,20 @@ _NAME_RULE = {
     "message": f"metadata.name must be at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, "
     "starting with a letter: it goes into the host names of the job's pods.",
 }
+_HAS_SERVERS = (
+    "(has(self.allocation) && (self.allocation.contains('+') || "
+    "(self.allocation == 'auto' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))"
+)
 _SPEC_RULES = [
     # Without this, `kubectl scale` could make a running job invalid.
     (
         ".generation.replicas",
-        "!has(self.generation) || !has(self.generation.replicas) || "
-        "(has(self.allocation) && self.allocation.contains('+'))",
+        "!has(self.generation) || !has(self.generation.replicas) || " + _HAS_SERVERS,
         "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
     ),
     (
         ".generation.autoscale",
-        "!has(self.generation) || !has(self.generation.autoscale) || "
-        "(has(self.allocation) && self.allocation.contains('+'))",
+        "!has(self.generation) || !has(self.generation.autoscale) || " + _HAS_SERVERS,
         "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
     ),
     (

@@ -50,6 +50,9 @@ def decide(
         judge_attempt(turn, plan)
     if turn.status.finished:
         return _conclude(turn)
+    if turn.status.choice != status.choice:  # `plan` is not yet that of the choice
+        turn.wake_at = now
+        return _conclude(turn)
     if obstacle and obstacle.fatal:
         turn.enter(Phase.FAILED, obstacle.cause)
     elif spec.suspend:
@@ -94,7 +97,7 @@ def _run(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     if status.attempt_start_time is None:
         open_attempt(turn, obstacle)
     # Servers start with the first attempt, and stay up through restarts.
-    if status.attempt_start_time is not None or status.phase is Phase.RESTARTING:
+    if (status.attempt_start_time is not None or status.phase is Phase.RESTARTING) and not plan.provisional:
         run_servers(turn, plan, obstacle)
     if status.attempt_start_time is not None and not status.finished:
         run_attempt(turn, plan, obstacle)

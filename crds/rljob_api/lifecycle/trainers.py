@@ -2,6 +2,7 @@
 
 import math
 
+from rljob_api.lifecycle.sizing import pin_choice, shrink_micro_batch
 from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
@@ -65,6 +66,9 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
     others_run = any(worker.up and worker.ended_at is None for worker in trainers.values())
     if others_run and first_end is not None and not turn.reached(first_end + SETTLE_SECONDS):
         return
+    if succeeded and pin_choice(turn, plan, trainers[0]):
+        close_attempt(turn)
+        return
     if succeeded:
         report = _report(turn, turn.status.attempt)
         what = "The rehearsal, on tiny random models, finished" if report and report.rehearsal else "Finished"
@@ -72,7 +76,13 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
         return
     number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
     outcome = troubles[number]
-    _restart_or_fail(turn, outcome.ending, cause_of(WorkerId("trainer", number, turn.status.attempt), outcome))
+    # With a smaller micro-batch the next attempt is not the same one again, so it counts as little as a preemption.
+    mended = outcome.ending is Ending.RETRY and any(shrink_micro_batch(turn, each) for each in troubles.values())
+    _restart_or_fail(
+        turn,
+        Ending.PREEMPTED if mended else outcome.ending,
+        cause_of(WorkerId("trainer", number, turn.status.attempt), outcome),
+    )
 
 
 def close_attempt(turn: Turn) -> None:

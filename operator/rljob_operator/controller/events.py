@@ -16,7 +16,17 @@ log = logging.getLogger(__name__)
 _MAX_MESSAGE_LENGTH = 1024
 # Every job passes through these, which tell nothing that its pods do not.
 _UNREMARKABLE = ("Scheduling", "ContainerCreating", "Stopping", "Starting", "Ready", *Phase)
-_NORMAL = ("Loading", "Training", "Completed", "Suspending", "Suspended", "Queued", "WaitingForJob", "ScaledToZero")
+_NORMAL = (
+    "Loading",
+    "AllocationChosen",
+    "Training",
+    "Completed",
+    "Suspending",
+    "Suspended",
+    "Queued",
+    "WaitingForJob",
+    "ScaledToZero",
+)
 
 
 async def announce(api: AsyncKube, job: Job, new: JobStatus) -> None:

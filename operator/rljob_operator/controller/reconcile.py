@@ -148,7 +148,9 @@ class Reconciler:
         if status.attempt_start_time is not None:
             return decide_with(memory.obstacle)
         decision = decide_with(None)
-        if decision.status.attempt_start_time is None or status.pinned:
+        # The plan of a chosen allocation may need more than that of the attempt which chose it.
+        newly_chosen = status.choice is not None and status.choice.first_attempt == status.attempt
+        if decision.status.attempt_start_time is None or (status.pinned and not newly_chosen):
             return decision
         # The first attempt would start now, so what it needs is checked and made first.
         if self._clock() >= memory.retry_at:

@@ -51,7 +51,8 @@ def _job(call: Call) -> Json:
         "blamedWorker": blamed and call.source.worker_name(job, blamed),
         "status": {key: status.get(key) for key in ("warnings", "lastFailure", "outputUri", "readyReplicas")},
         "checkpointStep": status.get("progress", {}).get("checkpointStep"),
-        "allocation": plan and allocation(plan) | {"text": job["spec"].get("allocation", "d1m1p1")},
+        "allocation": plan
+        and allocation(plan) | {"text": (status.get("choice") or job["spec"]).get("allocation", "d1m1p1")},
         "history": history or None,
         "historyRefusal": refusal,
         "stepTime": step_time(history["curves"], plan, staleness) if history else None,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from rljob_api.auto.choice import Choice, with_choice
 from rljob_api.errors import UserError
 from rljob_api.lifecycle import Cause, Obstacle
 from rljob_api.plan import Plan, make_plan
@@ -23,15 +24,16 @@ class Blocked(Exception):
 
 @dataclass
 class Definition:
-    """One generation of the spec. It is parsed when first used, and once."""
+    """One generation of the spec, with any allocation chosen for it. It is parsed when first used, and once."""
 
     written: Object
     generation: int
+    choice: Choice | None = None
 
     @cached_property
     def parsed(self) -> tuple[RLJobSpec, Plan] | Cause:
         try:
-            spec = parse_spec(self.written)
+            spec = with_choice(parse_spec(self.written), self.choice)
             return spec, make_plan(spec)
         except UserError as error:
             return Cause(error.reason, str(error))
@@ -50,10 +52,11 @@ class Job:
     def read(cls, body: Object, earlier: "Job | None" = None) -> "Job":
         metadata = body["metadata"]
         names = Names(metadata["namespace"], metadata["name"], metadata["uid"])
-        definition = Definition(body["spec"], metadata["generation"])
-        if earlier and earlier.names == names and earlier.definition.generation == definition.generation:
-            definition = earlier.definition
         status = JobStatus.model_validate(body.get("status") or {})
+        definition = Definition(body["spec"], metadata["generation"], status.choice)
+        known = earlier.definition if earlier and earlier.names == names else None
+        if known and (known.generation, known.choice) == (definition.generation, definition.choice):
+            definition = known
         labels, deleting = metadata.get("labels") or {}, "deletionTimestamp" in metadata
         return cls(names, int(metadata["resourceVersion"]), labels, deleting, definition, status)
 

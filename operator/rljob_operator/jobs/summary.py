@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rljob_api.auto.choice import Choice, with_choice
 from rljob_api.errors import ManifestError
 from rljob_api.plan import Plan, make_plan
 from rljob_api.status import Phase
@@ -49,13 +50,14 @@ def summarize(job: Mapping[str, Any], glance: Mapping[str, Any]) -> Json:
 
 
 def plan_of(job: Mapping[str, Any]) -> Plan | None:
-    return _plan(json.dumps(job.get("spec")))
+    return _plan(json.dumps(job.get("spec")), json.dumps((job.get("status") or {}).get("choice")))
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(spec: str) -> Plan | None:
+def _plan(spec: str, choice: str) -> Plan | None:
     try:
-        return make_plan(parse_spec(json.loads(spec)))
+        chosen = None if choice == "null" else Choice.model_validate_json(choice)
+        return make_plan(with_choice(parse_spec(json.loads(spec)), chosen))
     except ManifestError:
         return None  # the job's status says why
 

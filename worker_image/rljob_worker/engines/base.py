@@ -28,6 +28,7 @@ class EngineConfig:
     keeps_whole: bool = False  # whether sharded weights and gradients may stay whole from one micro-batch to the next
     on_progress: Callable[[], None] = lambda: None  # called for each micro-batch, and each tensor that is moved
     sees_images: bool = False  # whether the job has any, so that the model is built with its vision tower
+    warn: Callable[[str], None] = lambda text: None
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from rljob_api.dimensions import Dimensions
+from rljob_api.errors import UserError
 from rljob_worker.core.batch import Batch
 from rljob_worker.engines.base import EngineConfig, Loss, TrainResult
 from rljob_worker.engines.blueprint import Blueprint
@@ -21,15 +23,21 @@ from rljob_worker.engines.offload import Offloaded
 from rljob_worker.engines.stage import stages_of_modules
 from rljob_worker.engines.stored import StoredWeights
 from rljob_worker.engines.update_counter import UpdateCounter
-from rljob_worker.engines.work import Work, output_ranks, share_out
+from rljob_worker.engines.work import Work, halved, output_ranks, share_out
 from rljob_worker.modeling.leaves import check_leaves
 from rljob_worker.modeling.loading import compute_dtype
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
+from rljob_worker.runtime.out_of_memory import RestartSmaller, halving_warning, is_out_of_memory
 from rljob_worker.weights.pieces import Piece
 
 # A trained weight in float32, and AdamW's two running means of it.
 Kind = Literal["weight", "exp_avg", "exp_avg_sq"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_T = TypeVar("_T")
+
+
+class CallAbandoned(Exception):
+    """Every rank raises it, with nothing left of the call, when some rank has run out of memory."""
 
 
 class ParallelEngine(ABC):
@@ -88,17 +96,16 @@ class ParallelEngine(ABC):
 
     def evaluate(self, batch: Batch, loss: Loss | None, wants: Wants = LOGPROBS_ONLY) -> tuple[Outputs, float]:
         self._bring_back()
-        work = Work(batch, self._config, self._grid, self._packer, wants, loss, trains=False)
         with torch.no_grad():
-            self._run(work)
+            work, _ = self._within_memory(self._run, batch, wants, loss, trains=False)
         return work.gather()[:2]
 
     def train_batch(self, batch: Batch, loss: Loss, learning_rate: float, wants: Wants = LOGPROBS_ONLY) -> TrainResult:
         if not self._trained:
             raise ValueError(f"{self._config.replica.name} is frozen")
-        work = Work(batch, self._config, self._grid, self._packer, wants, loss)
         with torch.enable_grad():
-            grad_norm = self._update(work, learning_rate)
+            update = partial(self._update, learning_rate=learning_rate)
+            work, grad_norm = self._within_memory(update, batch, wants, loss, trains=True)
         updated = math.isfinite(grad_norm)
         outputs, total, operations = work.gather(self._sizes)
         if updated or math.isfinite(total):  # a loss that is not finite is no fault of the loss scale
@@ -183,6 +190,32 @@ class ParallelEngine(ABC):
         elif along is not None:
             start[along] = self._grid.index("tensor") * part.shape[along]
         return Piece(name, tuple(self._blueprint.tensors[name].shape), tuple(start), part)
+
+    def _within_memory(
+        self, call: Callable[[Work], _T], batch: Batch, wants: Wants, loss: Loss | None, trains: bool
+    ) -> tuple[Work, _T]:
+        """Halves the micro-batch until the call fits: here if the backend can abandon it, or else by a restart."""
+        while True:
+            work = Work(batch, self._config, self._grid, self._packer, wants, loss, trains)
+            try:
+                return work, call(work)
+            except CallAbandoned:
+                self._config = replace(self._config, max_tokens=self._halved(batch))
+                self._config.warn(halving_warning(f"The {self._config.replica.name} model", self._config.max_tokens))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise RestartSmaller(self._halved(batch)) from error
+                raise
+
+    def _halved(self, batch: Batch) -> int:
+        if tokens := halved(batch, self._config, self._grid, self._packer):
+            return tokens
+        raise UserError(
+            f"The {self._config.replica.name} model ran out of memory, and no smaller micro-batch would help: its "
+            f"longest sequence has {max(batch.lengths.tolist(), default=0)} tokens. Turn on activationCheckpointing, "
+            "raise c in the allocation, lower data.maxTokens or sampling.maxNewTokens, or use more devices.",
+            "OutOfMemory",
+        )
 
     def _norm(self, gradients: dict[str, Tensor], copies: Callable[[str], int]) -> float:
         """Over all ranks, with every weight counted once. `copies` of the stage's ranks hold the same part of each."""

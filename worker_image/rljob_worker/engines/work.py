@@ -33,6 +33,16 @@ def share_out(batch: Batch, config: EngineConfig, grid: Grid, packer: Packer) ->
     return split(batch, config.head, layout.data, budget, packed=packer.packs)
 
 
+def halved(batch: Batch, config: EngineConfig, grid: Grid, packer: Packer) -> int | None:
+    """The budget, halved until the batch is split otherwise. None once the longest sequence alone is too much."""
+    before, longest = share_out(batch, config, grid, packer), max(batch.lengths.tolist(), default=math.inf)
+    while config.max_tokens * grid.layout.context > longest and config.max_tokens > 1:
+        config = replace(config, max_tokens=config.max_tokens // 2)
+        if share_out(batch, config, grid, packer) != before:
+            return config.max_tokens
+    return None
+
+
 def output_ranks(shares: list[list[MicroBatch]], grid: Grid) -> Tensor:
     """Per sequence: the rank that has its outputs."""
     ranks = torch.zeros(sum(map(len, chain(*shares))), dtype=torch.long)
@@ -79,6 +89,11 @@ class Work:
     @cached_property
     def most_tokens(self) -> int:
         return max(self._pack(index)[1].tokens.numel() for index in range(len(self)))
+
+    def give_up(self) -> None:
+        """Drops what was computed. From now on every micro-batch of this rank is a filler."""
+        self._share, self._packed, self._outputs = [], {}, {}
+        self._experts = ExpertTally(self._batch, self._config, self.trains)
 
     def inputs(self, index: int) -> Pack:
         self._config.on_progress()

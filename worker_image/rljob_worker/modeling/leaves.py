@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from rljob_worker.runtime.out_of_memory import is_out_of_memory
+
 log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
@@ -91,7 +93,7 @@ def require_same(actual: Any, expected: Any, dtype: torch.dtype | None = None) -
 
 def give_way(name: str, error: Exception) -> None:
     """Warns that the plain twin takes over. A lack of memory is raised again, since that twin needs no less."""
-    if isinstance(error, torch.OutOfMemoryError):
+    if isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
         raise error
     cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
     _warn(f"The fast form of {name} does not work here, so a slower one computes the same: {cause}")

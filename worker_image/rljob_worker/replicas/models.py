@@ -62,7 +62,7 @@ class Models:
         # Every name is looked up before any weights are, so that a misspelt one fails without a long download.
         sizes = {replica.name: found for replica in plan.replicas if (found := _sizes_of(replica, sources))}
         for replica in filter(sees_images, plan.replicas if has_images else ()):
-            check_sight(replica.field, _config_of(replica, sources), "a row")
+            check_sight(replica.field, config_of(replica, sources), "a row")
         # Every rank must split a batch alike, so the smallest GPU counts.
         memory = min(ranks.all_gather(gpu_bytes(ranks.device) or 0)) or None
         known = len(sizes) == len(plan.replicas)
@@ -76,7 +76,7 @@ class Models:
             head, temperature = _head(spec, replica), spec.sampling.temperature or 1.0
             whole = known and keeps_whole(replica, sizes[replica.name], memory)
             config = EngineConfig(replica, folder, head, tokens, spec.seed, temperature, whole, reporter.progress)
-            config = replace(config, sees_images=has_images and sees_images(replica))
+            config = replace(config, sees_images=has_images and sees_images(replica), warn=reporter.warn)
             engine = loaded[replica.adapters_off].engine if replica.adapters_off else create_engine(config, ranks)
             if replica.trained:
                 _check_fitness(spec, replica, engine.model_config, reporter)
@@ -156,13 +156,13 @@ def _check_fitness(spec: RLJobSpec, replica: Replica, config: Any, reporter: Rep
             raise UserError(f"{field}: this {kind} model has no experts whose choice RLJob can reach. Remove it.")
 
 
-def _config_of(replica: Replica, sources: ModelSources) -> dict[str, Any]:
+def config_of(replica: Replica, sources: ModelSources) -> dict[str, Any]:
     folder = sources.fetch(replica.model, replica.field, weights=False)
     return dict(load_config(folder, replica.model.trust_remote_code).to_dict())
 
 
 def _sizes_of(replica: Replica, sources: ModelSources) -> Dimensions | None:
-    return Dimensions.read(_config_of(replica, sources))
+    return Dimensions.read(config_of(replica, sources))
 
 
 def _head(spec: RLJobSpec, replica: Replica) -> Head:

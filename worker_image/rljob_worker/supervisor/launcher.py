@@ -137,6 +137,7 @@ class Launcher:
 
         from rljob_worker.runtime.ranks import Ranks
         from rljob_worker.supervisor.rendezvous import meet
+        from rljob_worker.training.choosing import choose_allocation
         from rljob_worker.training.session import run_trainer
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
@@ -144,6 +145,8 @@ class Launcher:
         store = meet(assignment, rank, size, self.plan.trainer_pods)
         ranks = Ranks.join(store, rank, size, local_rank, assignment.accelerator)
         reporter.send("started", pid=os.getpid())
+        if self.plan.provisional:
+            return Outcome(ending=Ending.DONE, choice=choose_allocation(assignment, self.spec, ranks, reporter))
         run_trainer(assignment, self.spec, ranks, reporter)
         ranks.barrier()
         return outcome(Ending.DONE)

@@ -12,12 +12,14 @@ from pathlib import Path
 
 from aiohttp import web
 
+from rljob_api.auto.choice import with_choice
 from rljob_api.errors import UserError
 from rljob_api.plan import make_plan
 from rljob_api.protocol import ASSIGNMENT_VARIABLE, Assignment, Ending, Outcome, Report
 from rljob_api.spec import RLJobSpec
 from rljob_api.validation import parse_job
 from rljob_worker.runtime.logs import Redactor, set_up_logging
+from rljob_worker.runtime.out_of_memory import halving_warning
 from rljob_worker.runtime.reporting import REHEARSAL_NOTE, StopFlag
 from rljob_worker.supervisor.launcher import DUMP_STACKS, STOP_SIGNALS, Launcher
 from rljob_worker.supervisor.outcomes import last_words, outcome_of_error, outcome_of_exit
@@ -58,7 +60,9 @@ def supervise(assignment: Assignment) -> int:
 
 def _read_spec(assignment: Assignment) -> RLJobSpec:
     written = json.loads(Path(assignment.spec_file).read_bytes())
-    return parse_job({"metadata": {"name": "job"}, "spec": written}).spec
+    spec = with_choice(parse_job({"metadata": {"name": "job"}, "spec": written}).spec, assignment.choice)
+    tokens = assignment.micro_batch_tokens
+    return spec.model_copy(update={"max_tokens_per_micro_batch": tokens}) if tokens else spec
 
 
 class _Supervisor:
@@ -69,6 +73,8 @@ class _Supervisor:
         self.state = WorkerState(assignment, launcher.spec, ranks, launcher.redact, report, time.monotonic())
         for warning in ([REHEARSAL_NOTE] if launcher.spec.rehearsal else []) + list(launcher.plan.warnings):
             self.state.warn(warning)
+        if assignment.micro_batch_tokens:
+            self.state.warn(halving_warning("An earlier attempt", assignment.micro_batch_tokens))
         Path(assignment.scratch).mkdir(parents=True, exist_ok=True)
         pipes, parent = [os.pipe() for _ in range(1 + ranks)], os.getpid()
         self._child = os.fork()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from rljob_api.errors import UserError
 from rljob_api.protocol import MAX_OUTCOME_BYTES, Ending, Outcome, Report
 from rljob_worker.runtime.logs import Redactor
+from rljob_worker.runtime.out_of_memory import RestartSmaller, is_failed_allocation
 from rljob_worker.runtime.reporting import Preempted
 
 PEER_LOST = "PeerLost"
@@ -19,7 +20,6 @@ _MAX_MESSAGE_LENGTH = 100_000
 _MAX_MESSAGE_BYTES = 1500  # once last words are too long
 _LESS_MEMORY = "Lower spec.maxTokensPerMicroBatch, turn on activationCheckpointing, or use more devices or memory."
 _FULL_DISK = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}")
-_OUT_OF_MEMORY = re.compile(r"CUDA out of memory|DefaultCPUAllocator: (can't allocate|not enough) memory")
 _LOST_CONNECTION = re.compile(r"gloo/transport|Connection (closed|reset) by (remote )?peer|ncclRemoteError")
 
 
@@ -32,13 +32,16 @@ def outcome_of_error(error: BaseException, who: str) -> Outcome:
     if isinstance(error, Preempted):
         return outcome(Ending.PREEMPTED, "Preempted", "Stopped on request.")
     for cause in _causes(error):
+        if isinstance(cause, RestartSmaller):
+            message = f"{who} ran out of memory. Its {cause}, and it goes on from the last checkpoint."
+            return outcome(Ending.RETRY, "OutOfMemory", message).model_copy(update={"micro_batch_tokens": cause.tokens})
         # By its text, since libraries written in C++ and Rust keep nothing else of an errno.
         if _FULL_DISK.search(str(cause)):
             message = f"The disk is full ({cause}). Free or add space, or lower spec.checkpoint.keep."
             return outcome(Ending.FAILED, "DiskFull", message)
         if isinstance(cause, UserError):
             return outcome(Ending.FAILED, cause.reason, str(cause))
-        if isinstance(cause, MemoryError) or _OUT_OF_MEMORY.search(str(cause)):
+        if is_failed_allocation(cause):
             return outcome(Ending.FAILED, "OutOfMemory", f"{who} ran out of memory. {_LESS_MEMORY} {cause}")
     if type(error) is ConnectionError:  # raised by us, with a message for the user
         return outcome(Ending.RETRY, "Unreachable", str(error))

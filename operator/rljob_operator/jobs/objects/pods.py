@@ -199,6 +199,8 @@ def _assignment(job: Job, pinned: Pinned, worker: WorkerId, pod: Object, acceler
         advertised_host=_ADDRESS_VARIABLE,
         rendezvous=f"{leader}.{names.stem}.{names.namespace}.svc:{RENDEZVOUS_PORT}" if worker.role == "trainer" else "",
         servers=[f"{names.servers}.{names.namespace}.svc:{HTTP_PORT}"] if has_servers else [],
+        choice=job.status.choice,
+        micro_batch_tokens=job.status.micro_batch_tokens,
     )
 
 

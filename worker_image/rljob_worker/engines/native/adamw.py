@@ -34,9 +34,12 @@ class AdamW:
             name: torch.zeros_like(local(self.tensors["weight"][name])) if p.grad is None else local(p.grad)
             for name, p in self.parameters.items()
         }
+        self.drop_gradients()
+        return {name: gradient.contiguous() for name, gradient in gradients.items()}
+
+    def drop_gradients(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad = None
-        return {name: gradient.contiguous() for name, gradient in gradients.items()}
 
     @torch.no_grad()
     def step(self, gradients: dict[str, Tensor], divisor: float, learning_rate: float, updates: int) -> None:

@@ -1,5 +1,6 @@
 """One engine for hf, fsdp and mock. They differ only in how data parallelism and AdamW are done."""
 
+import gc
 import math
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from rljob_api.allocation import Layout
 from rljob_worker.engines.base import EngineConfig
 from rljob_worker.engines.blueprint import Blueprint, materialize
 from rljob_worker.engines.grid import Grid
@@ -26,13 +28,15 @@ from rljob_worker.engines.native.sharding import (
     split_tensors,
     whole,
 )
-from rljob_worker.engines.parallel import Kind, ParallelEngine
+from rljob_worker.engines.native.traffic import Traffic
+from rljob_worker.engines.parallel import CallAbandoned, Kind, ParallelEngine
 from rljob_worker.engines.stage import Stage
 from rljob_worker.engines.tensor_plan import tensor_plan
 from rljob_worker.engines.work import Work
 from rljob_worker.modeling.cpu.experts import take_experts_in_turn
 from rljob_worker.modeling.cpu.products import reroute_linear_layers
 from rljob_worker.modeling.cpu.recompute import cheap_results_recomputed
+from rljob_worker.runtime.out_of_memory import is_out_of_memory
 from rljob_worker.weights.pieces import Piece
 
 
@@ -62,6 +66,11 @@ class TorchEngine(ParallelEngine):
         self._spread = set(spread_experts(model, grid) if grid.layout.expert > 1 else ())
         if self._sharded:
             shard_data(self._stage, grid, self._dtype, options.get("reshard_after_forward", not config.keeps_whole))
+        # Along any other dimension, ranks exchange activations, for which no filler can stand in.
+        self._can_abandon = grid.layout == Layout(grid.layout.data)
+        if self._sharded and not hasattr(self._stage, "reset_iter_state"):  # an older torch
+            self._can_abandon = False
+        self._traffic = Traffic(self._stage)
         materialize(self._stage, self._device)
         if self._tuned_for_cpu:
             reroute_linear_layers(model)
@@ -105,6 +114,29 @@ class TorchEngine(ParallelEngine):
         return {self._blueprint.aliases.get(name, name): tensor for name, tensor in named.items()}
 
     def _run(self, work: Work) -> None:
+        self._traffic.begin_call()
+        ran_out = False
+        try:
+            self._pass_over(work)
+        except Exception as error:
+            if not (self._can_abandon and is_out_of_memory(error)):
+                raise
+            ran_out = True
+        if ran_out:  # only out here has the error let go of the activations
+            self._catch_up(work)
+        if self._can_abandon and self._grid.ranks.any(ran_out):
+            self._optimizer.drop_gradients()
+            raise CallAbandoned
+
+    def _catch_up(self, work: Work) -> None:
+        work.give_up()
+        gc.collect()
+        if isinstance(self._stage, FSDPModule):
+            self._stage.reset_iter_state()
+            self._traffic.repeat_call()
+            self._pass_over(work)  # which also takes up the whole gradients that FSDP was left with
+
+    def _pass_over(self, work: Work) -> None:
         if self._grid.layout.pipeline > 1:
             run_pipeline(self._stage, work, self._grid, self._counter.factor)
         else:
