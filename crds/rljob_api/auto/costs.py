@@ -198,8 +198,9 @@ def generation_seconds(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensio
     seconds += rounds * len(actor.stack) * hardware.layer_seconds * (1 if hardware.cores else 0.1)
     seconds *= max(generation.layout.devices / hardware.cores, 1) if hardware.cores else 1
     size = actor.parameters * number_bytes * spec.algorithm.trains
-    moving = size / (hardware.link_rate if plan.trainer_pods == 1 else hardware.network_rate)
-    moving += size * _CHANGED_SHARE / _SERVER_DOWNLOAD_RATE if generation.decoupled else 0
+    between = hardware.network_rate * plan.devices_per_pod if plan.trainer_pods > 1 else math.inf
+    gathered = size / min(hardware.link_rate, between)
+    moving = size * _CHANGED_SHARE / _SERVER_DOWNLOAD_RATE if generation.decoupled else gathered
     return {"generating": seconds, "moving weights": moving}
 
 
@@ -207,9 +208,9 @@ def step_seconds(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], h
     """Of generation, only what the trainer waits for. Rewards, tools and checkpoints are left out."""
     training, generating = (part(spec, plan, sizes, hardware) for part in (model_seconds, generation_seconds))
     if spec.algorithm.max_staleness:
-        alone, together = generating["generating"], sum(training.values())
+        alone, together = sum(generating.values()), sum(training.values())
         if hardware.cores:  # both sides' work must pass through the same cores
             shares = [min(devices / hardware.cores, 1) for devices in (plan.generation_devices, plan.trainer_devices)]
             alone = max(alone, shares[0] * alone + shares[1] * together)
-        generating["generating"] = max(alone - together, 0)
+        generating = {"generating": max(alone - together, 0)}
     return {name: seconds for name, seconds in (training | generating).items() if seconds > 0}
