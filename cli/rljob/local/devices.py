@@ -28,13 +28,19 @@ class Devices:
             raise ManifestError(
                 f"spec.accelerator: is {spec.accelerator}, but torch has no GPU here. Add --set accelerator=cpu."
             )
-        needed, room = spec.devices or plan.trainer_devices + plan.generation_devices, len(gpus) or MAX_CPU_PROCESSES
+        serving = plan.most_generation_replicas * plan.generation.devices_each if plan.generation else 0
+        needed, room = max(spec.devices or 0, plan.trainer_devices + serving), len(gpus) or MAX_CPU_PROCESSES
         if needed > room:
             have = f"this machine has {room} GPUs" if gpus else f"at most {room} run on a CPU"
+            if (spec.devices or plan.trainer_devices + plan.generation_devices) <= room:
+                raise ManifestError(
+                    f"spec.generation.autoscale.maxReplicas: the job could grow to {needed} devices, and {have}. "
+                    "Lower it."
+                )
             fix = f"devices={room}" if spec.devices else "allocation=d1m1p1"
             raise ManifestError(f"spec.allocation: takes {needed} devices, and {have}. Try --set {fix}.")
         # With no staleness, trainer and servers take turns, so each may have every CPU.
-        busy = needed if spec.algorithm.max_staleness else max(plan.trainer_devices, plan.generation_devices)
+        busy = needed if spec.algorithm.max_staleness else max(plan.trainer_devices, serving)
         return cls(plan, gpus, max(1, usable_cpus() // busy))
 
     def gpus_of(self, worker: WorkerId) -> list[str]:

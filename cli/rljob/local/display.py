@@ -68,6 +68,8 @@ class Display:
         if status.restarts > self._restarts:
             self._restarts, self._first_seen = status.restarts, None
             self.say(f"restart {status.restarts}: {status.message}")
+        if status.autoscale and status.autoscale.message:
+            self.say(status.autoscale.message)
         for slot in status.servers:
             if slot.last_failure and not status.finished:
                 self.say(f"warning: {slot.last_failure.message}")

@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, nullcontext
@@ -148,15 +149,29 @@ class LocalRun:
             port=self._port(name if worker.role == "trainer" else f"server {worker.number}"),
             weights_port=self._port(f"weights of {trainer}"),
             rendezvous=f"{LOOPBACK}:{self._port(f'rendezvous of {trainer}')}",
-            servers=[f"{LOOPBACK}:{self._port(f'server {n}')}" for n in range(self.plan.generation_replicas)],
+            servers=[f"{LOOPBACK}:{self._port(f'server {n}')}" for n in range(self.plan.most_generation_replicas)],
         )
+
+    @property
+    def _starts_servers_late(self) -> bool:
+        return sys.platform == "linux" and bool(self.plan.generation and self.plan.generation.autoscaling)
 
     def _port(self, purpose: str) -> int:
         while purpose not in self._addresses:
             with socket.create_server((LOOPBACK, 0)) as probe:
                 if (port := probe.getsockname()[1]) not in self._addresses.values():
                     self._addresses[purpose] = port
+            if purpose in self._addresses and purpose.startswith("server") and self._starts_servers_late:
+                self._stack.enter_context(_reserved(port))
         return self._addresses[purpose]
+
+
+def _reserved(port: int) -> socket.socket:
+    """A server may start hours from now. Until then Linux gives this port to nobody who asks for just any."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, port))
+    return holder
 
 
 def _scratch_folder(uid: str) -> tempfile.TemporaryDirectory[str]:

@@ -37,7 +37,7 @@ def settings_of(manifest: Manifest, job: RLJob) -> dict[str, Any]:
     """By field. Those that concern only pods are left out, and with them any secrets in `env`."""
     ignored = set(PodSettings.model_fields) - {"generation", "packages"}
     spec = job.spec.model_dump(mode="json", exclude_defaults=True, exclude=ignored)
-    for field in ("replicas", "template", "profile"):
+    for field in ("replicas", "autoscale", "template", "profile"):
         spec.get("generation", {}).pop(field, None)
     files = {FILE_PREFIX + name: _digest(content) for name, content in laid_out_files(manifest, job).items()}
     return {"metadata.name": job.name, **dict(_leaves("spec", spec)), **_given_defaults(job), **files}

@@ -31,6 +31,8 @@ class StatusFiles:
             events.append(("Warning", "Restarting", new.message, old.progress.step))
         elif (new.phase, new.reason) != (old.phase, old.reason):
             events.append(("Warning" if new.phase is Phase.FAILED else "Normal", new.reason, new.message, None))
+        if new.autoscale and (decided := new.autoscale.news_since(old.autoscale)):
+            events.append(("Normal", *decided, None))
         if (saved := new.progress.checkpoint_step) and saved != old.progress.checkpoint_step:
             events.append(("Normal", "Checkpoint", f"The newest checkpoint is of step {saved}.", saved))
         # A full disk is for the trainer to report, with its last checkpoint intact.

@@ -38,6 +38,8 @@ def _advice(waiting: float, plan: Plan, max_staleness: int) -> str:
             f"Generation servers could help: generating and scoring take {share}, on the trainer's own devices. "
             "With a decoupled allocation and a maxStaleness of 1 they would run beside training."
         )
+    if plan.generation and plan.generation.autoscaling:
+        return f"The trainer waits for rollouts for {share}. The fleet sizes itself, and the events say how."
     if waiting >= _WORTH_MORE_SERVERS:
         ahead = "" if max_staleness else " With a maxStaleness of 1, generation would also run during training."
         return f"More generation servers should help: the trainer waits for rollouts for {share}.{ahead}"

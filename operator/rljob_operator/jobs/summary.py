@@ -45,7 +45,7 @@ def summarize(job: Mapping[str, Any], glance: Mapping[str, Any]) -> Json:
         "sparkline": glance.get("sparkline", []),
         "restarts": status.get("restarts", 0),
         "suspend": spec.get("suspend", False),
-        "devices": _devices(plan, standing.state, glance.get("placed") or _likely_placed(plan, status)),
+        "devices": _devices(plan, status, standing.state, glance.get("placed") or _likely_placed(plan, status)),
     }
 
 
@@ -76,19 +76,24 @@ def group_size(job: Mapping[str, Any]) -> int | None:
 def _likely_placed(plan: Plan | None, status: Mapping[str, Any]) -> dict[str, int]:
     """From the status alone, which does not say how many pods are still stopping."""
     if plan and status.get("reason") == "Suspending":
-        return {"trainer": plan.trainer_pods, "generation": plan.generation_replicas}
+        return {"trainer": plan.trainer_pods, "generation": _wanted_servers(plan, status)}
     trainers = plan.trainer_pods if plan and status.get("phase") in _HOLDING else 0
     return {"trainer": trainers, "generation": status.get("readyReplicas", 0)}
 
 
-def _devices(plan: Plan | None, state: str, placed: Mapping[str, int]) -> Json:
+def _wanted_servers(plan: Plan, status: Mapping[str, Any]) -> int:
+    return int(status.get("autoscale", {}).get("replicas", plan.generation_replicas))
+
+
+def _devices(plan: Plan | None, status: Mapping[str, Any], state: str, placed: Mapping[str, int]) -> Json:
     if plan is None:
         return {"total": 0, "inUse": 0, "waitedFor": 0}
     training = placed["trainer"] * plan.devices_per_pod
-    serving = placed["generation"] * plan.generation.devices_each if plan.generation else 0
-    missing = max(plan.trainer_devices - training, 0) + max(plan.generation_devices - serving, 0)
+    each = plan.generation.devices_each if plan.generation else 0
+    serving, wanted = placed["generation"] * each, _wanted_servers(plan, status) * each
+    missing = max(plan.trainer_devices - training, 0) + max(wanted - serving, 0)
     return {
-        "total": plan.trainer_devices + plan.generation_devices,
+        "total": plan.trainer_devices + wanted,
         "inUse": training + serving,
         "waitedFor": missing if state in _WANTING else 0,
     }
