@@ -146,23 +146,24 @@ class LocalRun:
             host=LOOPBACK,
             advertised_host=LOOPBACK,
             # A server's replacement takes its port, since the trainer was told the addresses at its start.
-            port=self._port(name if worker.role == "trainer" else f"server {worker.number}"),
+            port=self._port(name) if worker.role == "trainer" else self._server_port(worker.number),
             weights_port=self._port(f"weights of {trainer}"),
             rendezvous=f"{LOOPBACK}:{self._port(f'rendezvous of {trainer}')}",
-            servers=[f"{LOOPBACK}:{self._port(f'server {n}')}" for n in range(self.plan.most_generation_replicas)],
+            servers=[f"{LOOPBACK}:{self._server_port(n)}" for n in range(self.plan.most_generation_replicas)],
         )
 
-    @property
-    def _starts_servers_late(self) -> bool:
-        return sys.platform == "linux" and bool(self.plan.generation and self.plan.generation.autoscaling)
+    def _server_port(self, number: int) -> int:
+        purpose = f"server {number}"
+        may_start_late = self.plan.generation and self.plan.generation.autoscaling
+        if purpose not in self._addresses and may_start_late and sys.platform == "linux":
+            self._stack.enter_context(_reserved(self._port(purpose)))
+        return self._port(purpose)
 
     def _port(self, purpose: str) -> int:
         while purpose not in self._addresses:
             with socket.create_server((LOOPBACK, 0)) as probe:
                 if (port := probe.getsockname()[1]) not in self._addresses.values():
                     self._addresses[purpose] = port
-            if purpose in self._addresses and purpose.startswith("server") and self._starts_servers_late:
-                self._stack.enter_context(_reserved(port))
         return self._addresses[purpose]
 
 

@@ -52,7 +52,7 @@ def _job(call: Call) -> Json:
         "status": {key: status.get(key) for key in ("warnings", "lastFailure", "outputUri", "readyReplicas")},
         "checkpointStep": status.get("progress", {}).get("checkpointStep"),
         "allocation": plan
-        and allocation(plan) | {"text": (status.get("choice") or job["spec"]).get("allocation", "d1m1p1")},
+        and allocation(plan, status) | {"text": (status.get("choice") or job["spec"]).get("allocation", "d1m1p1")},
         "history": history or None,
         "historyRefusal": refusal,
         "stepTime": step_time(history["curves"], plan, staleness) if history else None,

@@ -99,12 +99,12 @@ def _devices(plan: Plan | None, status: Mapping[str, Any], state: str, placed: M
     }
 
 
-def allocation(plan: Plan) -> Json:
+def allocation(plan: Plan, status: Mapping[str, Any]) -> Json:
     generation = plan.generation
     return {
         "trainerPods": plan.trainer_pods,
         "devicesPerPod": plan.devices_per_pod,
-        "servers": plan.generation_replicas,
+        "servers": _wanted_servers(plan, status),
         "generation": generation and asdict(generation) | {"devicesEach": generation.devices_each},
         "models": [
             {"name": each.name, "backend": each.backend, "calls": each.calls, "layout": asdict(each.layout)}

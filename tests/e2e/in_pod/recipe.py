@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-HURRY = Path("/tmp/hurry")
+HURRY, DAWDLE = Path("/tmp/hurry"), Path("/tmp/dawdle")
 
 
 def letters(completions, **columns):
@@ -14,4 +14,11 @@ def linger(step):
     """Keeps the job running, ever slower, until the test is done with it. A fixed pace would race the test."""
     deadline = time.monotonic() + step / 8
     while time.monotonic() < deadline and not HURRY.exists():
+        time.sleep(0.1)
+
+
+def dawdle(step):
+    """Makes the trainer far slower than its servers, from when the test says so."""
+    deadline = time.monotonic() + 15
+    while time.monotonic() < deadline and DAWDLE.exists() and not HURRY.exists():
         time.sleep(0.1)
