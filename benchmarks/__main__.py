@@ -20,6 +20,7 @@ _ON_CPU = (
     "data_memory",
     "data_path",
     "start_up",
+    "weight_sync",
 )
 
 

@@ -24,12 +24,15 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.process_memory import MIB, resident_bytes
 from rljob_api.allocation import parse_allocation
 from rljob_api.plan import make_plan
+from rljob_api.spec import RLJobSpec
 from rljob_api.validation import parse_spec
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.records import Tokens
 from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.create import create_engine
+from rljob_worker.replicas.served import served_actor
 from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.weights.collector import Collector
 
 WIDE = {
     "model_type": "llama",
@@ -68,9 +71,13 @@ def write_model(folder: Path, settings: dict[str, Any]) -> int:
     return int(model.num_parameters())
 
 
-def engine_of(folder: Path, allocation: str, ranks: Ranks) -> Engine:
+def spec_of(folder: Path, allocation: str) -> RLJobSpec:
     sections = {"algorithm": {"name": "sft"}, "data": {"train": [{"path": "unused"}]}, "allocation": allocation}
-    (actor,) = make_plan(parse_spec(sections | {"models": {"actor": {"path": str(folder)}}})).replicas
+    return parse_spec(sections | {"models": {"actor": {"path": str(folder)}}})
+
+
+def engine_of(folder: Path, allocation: str, ranks: Ranks) -> Engine:
+    (actor,) = make_plan(spec_of(folder, allocation)).replicas
     return create_engine(EngineConfig(actor, folder, "language", SHORT), ranks)
 
 
@@ -84,6 +91,15 @@ def update(engine: Engine, tokens: int, sequences: int) -> None:
 def stream(engine: Engine) -> None:
     if not all([weight.isfinite().all() for _, weight in engine.weights()]):  # noqa: C419 (every rank must drain it)
         raise RuntimeError("training gave weights that are not finite")
+
+
+def publish(engine: Engine, folder: Path, allocation: str, backend: str, ranks: Ranks) -> None:
+    """A whole version and a difference, as a fleet gets them."""
+    actor = served_actor(spec_of(folder, allocation), backend, folder, engine, ranks.is_first)
+    collector = Collector(actor.weights, torch.bfloat16, ranks)
+    with tempfile.TemporaryDirectory() as name:
+        collector.write_whole(Path(name) if ranks.is_first else None)
+        collector.write_difference(Path(name) if ranks.is_first else None)
 
 
 def forget_peak() -> None:
@@ -157,7 +173,10 @@ def experts_peaks(folder: Path, allocation: str, ranks: Ranks) -> dict[str, tupl
     with phase("resuming"):
         dcp.load(state := engine.state(), checkpoint_id=folder / allocation)  # type: ignore[attr-defined]
         engine.load_state(state)
-    with phase("streaming"):
+    for backend in ("hf", "vllm"):
+        with phase(f"streaming to {backend}"):
+            publish(engine, folder, allocation, backend, ranks)
+    with phase("exporting"):
         stream(engine)
     return peaks
 

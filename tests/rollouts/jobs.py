@@ -12,6 +12,9 @@ import pathlib, time
 def distinct(completions, **_):
     return [len(set(text)) / (len(text) + 1) for text in completions]
 
+def token_sum(completion_ids, **_):
+    return [sum(ids) / 1000 for ids in completion_ids]
+
 def gate(step, **_):
     limit = pathlib.Path("last-step")
     while limit.exists() and step > int(limit.read_text() or 0):

@@ -71,7 +71,7 @@ def _apply(files: ShardFiles, change: Change) -> None:
         numbers[gaps.cumsum(dtype=np.intp)] += _unfold_sign(steps)
     if xxhash.xxh3_128_digest(numbers.data) != change.checksum:
         raise BrokenWeights(f"{change.box.key} does not match the trainer's checksum once it is patched.")
-    if change.changed:
+    if change.data:
         files.write(change.box, numbers)
 
 
