@@ -105,8 +105,10 @@ def staging_bytes(plan: Plan, actor: Dimensions, on_gpu: bool) -> int:
     """The local disk that weights take on their way to a generator, in each pod that has them."""
     if plan.generation is None or (plan.generation.backend == "hf" and not plan.generation.decoupled):
         return 0
-    versions = 2 if plan.generation.decoupled else 1  # the one in use and the one that arrives
-    return versions * (actor.parameters * _number_bytes(plan.replicas[0], on_gpu) + _TOKENIZER_BYTES)
+    versions = 2 if plan.generation.decoupled else 1  # a whole one, and its patches or the patched copy
+    lora = plan.replicas[0].model.lora if plan.generation.decoupled else None
+    numbers = actor.parameters + (actor.adapter_parameters(lora.rank) if lora else 0)
+    return versions * (numbers * _number_bytes(plan.replicas[0], on_gpu) + _TOKENIZER_BYTES)
 
 
 def checkpoint_bytes(plan: Plan, sizes: Mapping[str, Dimensions]) -> int:
@@ -142,6 +144,9 @@ def host_bytes(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu
     host = {"trainer": int(plan.devices_per_pod * rank + min(4 * sizes["actor"].parameters, 2 * SHARD_BYTES))}
     if plan.generation and plan.generation.decoupled:
         host["generation"] = plan.generation.devices_each * each["generation"]
+        if not (actor := plan.replicas[0]).model.lora:  # each rank's share of the last version, to compare with
+            served = sizes["actor"].parameters * _number_bytes(actor, on_gpu)
+            host["trainer"] += served * plan.devices_per_pod // actor.layout.devices
     return host
 
 
