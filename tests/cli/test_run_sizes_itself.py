@@ -5,22 +5,23 @@ import json
 import pytest
 import torch
 
-from tests.support.jobs import run_job, start_job
+from tests.support.jobs import run_job, start_job, write_rows
 from tests.support.runs.specs import GRPO, SFT, hold_before, release, weights_of
 
-# The allocator refuses on the last rank, in every micro-batch of more than one row from step 4 on.
+# From step 4 on, the allocator refuses every micro-batch of more than 60 tokens, on the first rank only.
 TIGHT = """
-import os
 import torch
 from rljob_worker.engines.work import Work
 
+def inputs(work, index, original=Work.inputs):
+    pack = original(work, index)
+    if pack.tokens.numel() > 60:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    return pack
+
 def before_step(step):
-    if step == 4 and int(os.environ["RANK"]) == int(os.environ["WORLD_SIZE"]) - 1:
-        def finish(work, index, outputs, finish=Work.finish):
-            if len(work._pack(index)[0]) > 1:
-                torch.empty(1 << 60, dtype=torch.uint8)
-            return finish(work, index, outputs)
-        Work.finish = finish
+    if step == 4 and torch.distributed.get_rank() == 0:
+        Work.inputs = inputs
 """
 
 
@@ -66,6 +67,7 @@ def test_servers_start_only_once_they_are_chosen(folder):
 )
 def test_a_job_that_runs_out_of_memory_ends_as_if_it_had_not(folder, layout, restarts):
     (folder / "tight.py").write_text(TIGHT)
+    write_rows(folder / "rows.jsonl", [{"prompt": f"say {n}", "completion": "ab" * (n % 4 + 1)} for n in range(14)])
     actor = {"path": "./tiny", "optimizer": {"learningRate": 1e-2, "epsilon": 1e-4}}
     spec = SFT | {"models": {"actor": actor}, "batchSize": 14, "backoffLimit": 0, "hooks": {}}
     unbroken = run_job(spec, folder, "unbroken")

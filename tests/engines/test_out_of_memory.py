@@ -69,7 +69,6 @@ def fail_here_and_there(ranks, case, folder, keeps_whole, trials):
 @pytest.mark.parametrize(
     ("case", "keeps_whole", "trials"),
     [
-        (Case(), False, 2),
         (Case("fsdp", "d2"), False, 2),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
@@ -78,6 +77,7 @@ def fail_here_and_there(ranks, case, folder, keeps_whole, trials):
                 (Case("fsdp", "d3", settings={"activationCheckpointing": True}), False, 12),
                 (Case("fsdp", "d2", "qwen3_moe", settings={"balancingCoefficient": 0.1}), False, 4),
                 (Case("fsdp", "d2", settings={"lora": {"rank": 2}}, label="lora"), True, 4),
+                (Case(), False, 4),
                 (Case("mock", "d2"), False, 3),
             )
         ),
