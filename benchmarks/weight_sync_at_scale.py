@@ -27,7 +27,7 @@ def print_table(rates: Rates) -> None:
         f"\nWith {rates.changed:.1%} changed, a difference is {rates.size:.2%} of the whole. One core compares "
         f"{rates.comparing / 1e9:.2f}, patches {rates.patching / 1e9:.2f} and loads {rates.loading / 1e9:.2f} GB "
         "of the model a second.\n\n"
-        "| model | allocation | sent as | size | the trainer writes it | all have pulled it | patched | in all | pause |\n"
+        "| model | allocation | sent as | size | writing | pulling | patching | in all | pause |\n"
         f"|{' --- |' * 9}"
     )
     for name, (whole, allocation) in MODELS.items():

@@ -146,3 +146,13 @@ def test_a_job_completes_on_a_makers_server(tmp_path, backend, allocation):
     assert [line["step"] for line in result.metrics] == [1, 2, 3, 4]
     assert all(line["grad_norm"] > 0 and line["logprob_mismatch"] < 1e-4 for line in result.metrics)
     assert set(oldest_token_ages(result)) == {0}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "sync"), [("hf", "storage"), ("vllm", "http"), ("sglang", "http")])
+def test_with_lora_only_the_adapters_travel(tmp_path, backend, sync):
+    spec = grpo_spec(tmp_path, f"{backend}.d1+d2", generation=generation_for(backend) | {"weightSync": sync})
+    spec["models"]["actor"] |= {"lora": {"rank": 2}, "optimizer": {"learningRate": 1e-2}}
+    first, *later = run_job(spec, tmp_path).metrics
+    assert all(line["grad_norm"] > 0 and line["logprob_mismatch"] < 1e-4 for line in (first, *later))
+    assert all(0 < line["fleet/published_bytes"] < first["fleet/published_bytes"] / 20 for line in later)

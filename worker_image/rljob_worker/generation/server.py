@@ -138,6 +138,4 @@ class _Metrics(Collector):
         if (prefilled := service.tokens_prefilled) is not None:
             yield CounterMetricFamily(name("prefilled_tokens"), "Prompt tokens that were not in the cache.", prefilled)
         yield CounterMetricFamily(name("weight_bytes"), "Weights sent to other servers.", service.staging.bytes_sent)
-        yield CounterMetricFamily(
-            name("whole_versions"), "Whole versions that it pulled.", service.wholes_pulled
-        )
+        yield CounterMetricFamily(name("whole_versions"), "Whole versions that it pulled.", service.wholes_pulled)

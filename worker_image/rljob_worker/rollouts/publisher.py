@@ -9,6 +9,7 @@ from rljob_worker.replicas.served import ServedActor
 from rljob_worker.rollouts.shelf import Shelf
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.collector import Collector
+from rljob_worker.weights.difference import DIFFERENCE_FILE
 from rljob_worker.weights.release import Kind
 from rljob_worker.weights.staging import Version
 
@@ -62,7 +63,11 @@ class Publisher:
             self._weights.write_whole(folder)
             if folder:
                 self._describe(folder)
-        if self._shelf:
+        if not (self._shelf and folder):
+            return
+        if kind == "difference" and (folder / DIFFERENCE_FILE).stat().st_size >= self._weights.nbytes:
+            self._shelf.start_over()
+        else:
             self._shelf.add(kind, self.newest)
 
     def _offer(self) -> None:

@@ -39,7 +39,7 @@ class Shelf:
         return self._staging.begin(parcel_name(kind, version), keep=self._in_use())
 
     def add(self, kind: Kind, version: Version) -> None:
-        """What `begin`'s folder now holds. Afterwards the whole version may be `missing`."""
+        """What `begin`'s folder now holds. A difference may retire the whole version: see `lacks_whole`."""
         folder, before = self._staging.folder(parcel_name(kind, version)), self._release
         (inventory := Inventory.of(folder)).write(folder)
         since = before.version if kind == "difference" else None
@@ -50,15 +50,15 @@ class Shelf:
             self._release = Release(version=version, whole=before.whole, patches=(parcel,))
         else:
             self._release = _with_difference(before, parcel)
-        if parcel in self._release.parcels:
-            self.bytes_written += parcel.size
-            self._not_uploaded.append(parcel)
+        self.bytes_written += parcel.size
+        self._not_uploaded.append(parcel)
 
     @property
     def lacks_whole(self) -> bool:
         return self._release.whole is None
 
     def start_over(self) -> None:
+        """What is on offer goes when the next whole version is."""
         self._release = Release(version=self._release.version, whole=None)
 
     def offer(self) -> None:
@@ -112,8 +112,6 @@ class Shelf:
 def _with_difference(release: Release, difference: Parcel) -> Release:
     whole, patches = release.whole, [*release.patches, difference]
     assert whole
-    if difference.size >= sum(entry.size for name, entry in whole.inventory.files.items() if ".safetensors" in name):
-        return Release(version=difference.version, whole=None)
 
     def are_too_many() -> bool:
         return len(patches) > MOST_DIFFERENCES or sum(patch.size for patch in patches) > whole.size

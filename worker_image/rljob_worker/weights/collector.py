@@ -52,6 +52,10 @@ class Collector:
         self._rounds: list[_Round] = []
         self._share_out()
 
+    @property
+    def nbytes(self) -> int:
+        return sum(form.nbytes for form in self._forms.values())
+
     def write_whole(self, folder: Path | None) -> None:
         self._last.clear()
         if folder:
