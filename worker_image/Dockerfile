@@ -22,14 +22,14 @@ RUN /tools/bin/hatchling build --target wheel --directory /dist
 COPY --from=requirements /requirements.txt /
 
 FROM ${VLLM_BASE} AS vllm
-COPY --from=wheel /dist /requirements.txt /source/worker_image/install-beside-server.sh /dist/
+COPY --from=wheel /dist /requirements.txt /source/constraints.txt /source/worker_image/install-beside-server.sh /dist/
 RUN sh /dist/install-beside-server.sh
 ENV PATH=/opt/rljob/bin:$PATH HOME=/tmp USER=rljob PYTHONUNBUFFERED=1 RLJOB_VLLM_PYTHON=/opt/rljob/server-python
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "rljob_worker"]
 
 FROM ${SGLANG_BASE} AS sglang
-COPY --from=wheel /dist /requirements.txt /source/worker_image/install-beside-server.sh /dist/
+COPY --from=wheel /dist /requirements.txt /source/constraints.txt /source/worker_image/install-beside-server.sh /dist/
 RUN sh /dist/install-beside-server.sh
 ENV PATH=/opt/rljob/bin:$PATH HOME=/tmp USER=rljob PYTHONUNBUFFERED=1 RLJOB_SGLANG_PYTHON=/opt/rljob/server-python
 USER 65532:65532
@@ -45,6 +45,11 @@ COPY --from=requirements /requirements.txt /opt/rljob/
 COPY constraints.txt /opt/rljob/
 RUN python3 -m venv /opt/rljob \
  && pip install --no-cache-dir -c /opt/rljob/constraints.txt -r /opt/rljob/requirements.txt
+# NCCL loads these for InfiniBand and RoCE, and takes plain sockets without them.
+RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 librdmacm1 \
+ && rm -r /var/lib/apt/lists/*
+# GKE mounts the driver there, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY --from=wheel /dist /dist
 RUN pip install --no-cache-dir --no-deps /dist/*.whl
 # The user has no entry in /etc/passwd, so torch needs USER to name its cache folders.

@@ -46,6 +46,8 @@ worker:
   accelerator: nvidia.com/gpu
   # The time that a pod has to checkpoint when it is told to stop.
   graceSeconds: 120
+  # Request the CPUs, memory and disk that the job's plan needs, where no profile or template names them.
+  deriveResources: false
   podSecurityContext:
     runAsNonRoot: true
     runAsUser: 65532
@@ -60,13 +62,14 @@ worker:
   env: []
   template: {}
 
-# Kinds of hardware that a job picks with `profile`. For example:
+# Kinds of hardware that a job picks with `profile`. The folder profiles/ has some for clouds. For example:
 #   h100:
 #     accelerator: nvidia.com/gpu
 #     nodeSelector: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}
 #     tolerations: [{key: nvidia.com/gpu, operator: Exists}]
 #     resourcesPerDevice: {requests: {cpu: 12, memory: 200Gi}, limits: {memory: 200Gi}}
 #     resourcesPerPod: {limits: {rdma/hca: 1}}
+#     topologyKeys: [topology.kubernetes.io/zone]
 #     capabilities: [IPC_LOCK]
 #     env: [{name: NCCL_IB_HCA, value: mlx5}]
 #     template: {}

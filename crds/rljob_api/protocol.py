@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from rljob_api.auto.choice import Choice
+from rljob_api.status import Needs
 
 WorkerRole = Literal["trainer", "generation"]
 
@@ -18,6 +19,7 @@ LOG_FORMAT_VARIABLE = "RLJOB_LOG_FORMAT"  # optional; `json` makes each log line
 
 MAX_REPLY_BYTES = 1 << 20  # of the routes that report; a list that would be longer is cut short
 MAX_OUTCOME_BYTES = 4096
+DEVICE_FAULT = "DeviceFault"  # an Outcome's reason that blames the node
 
 HTTP_PORT = 8000
 RENDEZVOUS_PORT = 29500
@@ -60,6 +62,7 @@ class Assignment(Message):
     servers: list[str] = []  # `host:port` of generation servers; a host counts once for each address it resolves to
     choice: Choice | None = None  # stands in for `allocation: auto`. Without it, such a trainer only chooses one
     micro_batch_tokens: int | None = None  # in place of the spec's, since an earlier attempt ran out of memory
+    requested: dict[WorkerRole, Needs] = {}  # what the operator has derived for the pods, if it does so
 
 
 _Measure = Annotated[float, Field(ge=0, le=1e9)]
@@ -79,6 +82,13 @@ class Load(Message):
     token_seconds: _Measure = 0  # from one token of a sample to the next, with any wait for a server
 
 
+class Checkup(Message):
+    """What the ranks measured before they began."""
+
+    network: str = ""
+    slow_trainers: dict[int, float] = {}  # by pod, how many times longer than is usual its slowest rank took
+
+
 class Report(Message):
     """How a worker is doing."""
 
@@ -90,6 +100,7 @@ class Report(Message):
     checkpoint_step: int | None = None
     rehearsal: bool = False
     load: Load | None = None  # trainer 0, with generation servers
+    checkup: Checkup | None = None  # trainer 0, with several ranks
     # These come last, since the end of a pod's last words may be cut off.
     metrics: dict[str, float] = {}  # the last step's
     warnings: list[str] = []
@@ -109,6 +120,7 @@ class Outcome(Message):
     reason: str = ""  # CamelCase
     message: str = ""
     time: float = 0.0  # of the cause, as Unix time, to tell the first failure from those that followed it
-    report: Report | None = None
     choice: Choice | None = None  # of a trainer that was there to choose the allocation
     micro_batch_tokens: int | None = Field(None, ge=1, le=1 << 31)  # it ran out of memory, and this many may fit
+    needs: dict[WorkerRole, Needs] = {}  # the pods requested less than this
+    report: Report | None = None  # last, since the end may be cut off

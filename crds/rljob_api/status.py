@@ -73,6 +73,23 @@ class Failure(_Part):
     step: int = Field(description="The job's step at that time.")
     attempt: int = Field(description="The attempt that it ended.")
     checkpoint_step: int | None = Field(None, description="The trainer's furthest checkpoint up to that time.")
+    node: str | None = Field(None, description="Where the worker ran that failed first.")
+
+
+class AvoidedNode(_Part):
+    name: str = Field(description="The node's name.")
+    why: str = Field(description="What happened there.")
+    barred: bool = Field(False, description="No pod goes there. Otherwise one does only if no other node has room.")
+
+
+class Needs(_Part):
+    memory: int | None = Field(None, ge=0, le=1 << 50, description="Bytes of the node's memory, for one pod.")
+    disk: int | None = Field(None, ge=0, le=1 << 50, description="Bytes of its disk.")
+
+    def covers(self, other: "Needs") -> bool:
+        """What is left out here is somebody else's to decide."""
+        pairs = (self.memory, other.memory), (self.disk, other.disk)
+        return all(own is None or own >= (wanted or 0) for own, wanted in pairs)
 
 
 class ServerSlot(_Part):
@@ -145,6 +162,9 @@ class JobStatus(_Part):
     autoscale: AutoscaleStatus | None = Field(None, description="What generation.autoscale has decided and learnt.")
     choice: PinnedChoice | None = Field(None, description="What `allocation: auto` chose at the first start.")
     micro_batch_tokens: int | None = Field(None, description="A micro-batch's size since a restart for lack of memory.")
+    needs: dict[str, Needs] = Field({}, description="What each role's pods request, if the models are large.")
+    avoided_nodes: list[AvoidedNode] = Field([], description="Nodes that failed or were slow. Suspending clears it.")
+    network: str | None = Field(None, description="What joins the trainer's ranks, and how fast it was at their start.")
     pinned: Pinned | None = Field(None, description="What was fixed at the first start.")
 
     @property

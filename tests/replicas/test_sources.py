@@ -1,9 +1,14 @@
 """Where models come from. The hub here is a cache folder, or a server on loopback that only refuses."""
 
 import http.server
+import os
 import shutil
 import threading
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
+import huggingface_hub._snapshot_download
 import pytest
 from huggingface_hub import constants
 
@@ -11,12 +16,17 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
 from rljob_api.validation import parse_job
 from rljob_worker.output.folder import OutputFolder
+from rljob_worker.replicas import passing, sources
 from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.runtime.hub import from_hub
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
+from tests.support.hub import running_hub
 from tests.support.jobs import manifest_of
+from tests.support.ranks import run_ranks
 from tests.support.runs.specs import SFT
 
+ALONE = Ranks()
 OLD, NEW = "a" * 40, "b" * 40
 
 
@@ -28,13 +38,13 @@ def cache(folder, monkeypatch):
     return folder / "cache"
 
 
-def fetch(output="output", rehearsal=False, resume_from=None, **source):
+def fetch(output="output", rehearsal=False, resume_from=None, ranks=ALONE, **source):
     fields = {"models": {"actor": source}, "rehearsal": rehearsal, "resumeFrom": resume_from}
     spec = parse_job(manifest_of(SFT | fields)).spec
     places = {"output": output, "scratch": "scratch", "outcome_file": "", "spec_file": ""}
     assignment = Assignment(role="trainer", job_name="job", job_uid="uid", job_outputs={"earlier": "earlier"}, **places)
-    sources = ModelSources(assignment, spec, OutputFolder(assignment, spec, Ranks()), Ranks(), Reporter())
-    return sources.fetch(spec.models.actor, "spec.models.actor", weights=True)
+    models = ModelSources(assignment, spec, OutputFolder(assignment, spec, ranks), ranks, Reporter())
+    return models.fetch(spec.models.actor, "spec.models.actor", weights=True)
 
 
 def publish(cache, model, commit):
@@ -105,3 +115,25 @@ def test_only_an_outage_of_the_hub_is_worth_a_retry(monkeypatch, status, code, k
         with pytest.raises(kind, match=message):
             fetch(path="team/tiny", revision="v2")
         hub.shutdown()
+
+
+def fetch_on_a_node_of_its_own(ranks, endpoint):
+    """The first two pods share a cache."""
+    constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE, constants.ENDPOINT = "cache", False, endpoint
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    huggingface_hub._snapshot_download.HfApi = partial(huggingface_hub.HfApi, endpoint=endpoint)
+    passing._PIECE_BYTES = 10_000
+    sources.from_hub = lambda *arguments: Path(os.path.relpath(from_hub(*arguments)))  # one path, on every node
+    (node := Path(f"node-{max(ranks.rank, 1)}")).mkdir(exist_ok=True)
+    os.chdir(node)
+    folder = fetch("../output", ranks=replace(ranks, local_rank=0), path="team/tiny")
+    return str(folder), {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_a_job_downloads_a_model_once_and_its_pods_pass_it_on(model):
+    files = {file.name: file.read_bytes() for file in model.iterdir()}
+    with running_hub({"team/tiny": files}) as hub:
+        folders, contents = zip(*run_ranks(4, fetch_on_a_node_of_its_own, hub.url), strict=True)
+    assert all(each == files for each in contents)
+    assert [folder.partition("/")[0] for folder in folders] == ["cache", "cache", "scratch", "scratch"]
+    assert sum(request.startswith("GET") and request.endswith(".safetensors") for request in hub.requests) == 1

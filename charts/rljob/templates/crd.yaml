@@ -1778,6 +1778,9 @@ spec:
                   checkpointStep:
                     description: The trainer's furthest checkpoint up to that time.
                     type: integer
+                  node:
+                    description: Where the worker ran that failed first.
+                    type: string
               replicas:
                 description: Generation servers that exist or are being made.
                 type: integer
@@ -1828,6 +1831,9 @@ spec:
                         checkpointStep:
                           description: The trainer's furthest checkpoint up to that time.
                           type: integer
+                        node:
+                          description: Where the worker ran that failed first.
+                          type: string
               autoscale:
                 description: What generation.autoscale has decided and learnt.
                 type: object
@@ -1902,6 +1908,43 @@ spec:
               microBatchTokens:
                 description: A micro-batch's size since a restart for lack of memory.
                 type: integer
+              needs:
+                description: What each role's pods request, if the models are large.
+                type: object
+                additionalProperties:
+                  type: object
+                  properties:
+                    memory:
+                      description: Bytes of the node's memory, for one pod.
+                      type: integer
+                      minimum: 0
+                      maximum: 1125899906842624
+                    disk:
+                      description: Bytes of its disk.
+                      type: integer
+                      minimum: 0
+                      maximum: 1125899906842624
+              avoidedNodes:
+                description: Nodes that failed or were slow. Suspending clears it.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  - why
+                  properties:
+                    name:
+                      description: The node's name.
+                      type: string
+                    why:
+                      description: What happened there.
+                      type: string
+                    barred:
+                      description: No pod goes there. Otherwise one does only if no other node has room.
+                      type: boolean
+              network:
+                description: What joins the trainer's ranks, and how fast it was at their start.
+                type: string
               pinned:
                 description: What was fixed at the first start.
                 type: object

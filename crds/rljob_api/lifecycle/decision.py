@@ -79,6 +79,7 @@ def refuse(ttl: int | None, status: JobStatus, workers: Sequence[Worker], now: f
 def _suspend(turn: Turn) -> None:
     close_attempt(turn)
     turn.status.start_time = turn.status.retry_time = None
+    turn.status.avoided_nodes = []
     stopping = sum(turn.may_be_running(worker) for worker in turn.workers)
     message = "Workers are checkpointing and stopping." if stopping else "Set spec.suspend to false to go on."
     turn.enter(Phase.SUSPENDED, Cause("Suspending" if stopping else "Suspended", message))

@@ -1,6 +1,7 @@
 """The generation servers. They hold no state, so each is replaced on its own while training goes on."""
 
 from rljob_api.lifecycle.autoscaling import fleet_size
+from rljob_api.lifecycle.nodes import judge_node, with_barred_nodes
 from rljob_api.lifecycle.turn import Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
@@ -31,7 +32,7 @@ def run_servers(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
         if server or (due and number not in occupied):
             turn.wanted.add(WorkerId("generation", number, slot.attempt))
         if server and server.waiting:
-            causes.append(server.waiting)
+            causes.append(with_barred_nodes(turn, server.waiting))
         elif not (server and server.ready) and slot.last_failure:
             causes.append(Cause(slot.last_failure.reason, slot.last_failure.message))
     turn.set_condition("ServersReady", 0 < count == ready, _describe(ready, count, causes))
@@ -52,7 +53,8 @@ def _replace(turn: Turn, slot: ServerSlot, server: Worker, outcome: Outcome, is_
     if failed:
         no_step_since = slot.last_failure is not None and slot.last_failure.step == turn.status.progress.step
         slot.failures = slot.failures + 1 if no_step_since else 1
-        slot.last_failure = turn.failure(cause, slot.attempt)
+        judge_node(turn, server, outcome, slot.last_failure)
+        slot.last_failure = turn.failure(cause, slot.attempt, server)
     slot.attempt += 1
     slot.retry_time = turn.retry_time(slot.failures if failed else 0)
     if is_last and failed and (outcome.ending is Ending.FAILED or slot.failures >= MAX_FAILURES):

@@ -1,4 +1,4 @@
-"""What a trainer's last words change about the next attempt: the chosen allocation, or a smaller micro-batch."""
+"""What a trainer's last words change about the next attempt: the allocation, the micro-batch, the pods' requests."""
 
 from rljob_api.lifecycle.turn import Turn
 from rljob_api.lifecycle.workers import Cause, Worker
@@ -14,6 +14,17 @@ def pin_choice(turn: Turn, plan: Plan, leader: Worker) -> bool:
     turn.status.choice = PinnedChoice(**dict(choice), first_attempt=turn.status.attempt + 1)
     message = f"Chose {choice}, for each {choice.hardware}. A step should take about {choice.step_seconds:g} s."
     turn.enter(Phase.PENDING, Cause("AllocationChosen", message))
+    return True
+
+
+def raise_requests(turn: Turn, outcome: Outcome) -> bool:
+    """Whether it asks for more than was known. The servers too are made again with that."""
+    known = turn.status.needs
+    if all(role in known and known[role].covers(needs) for role, needs in outcome.needs.items()):
+        return False
+    turn.status.needs = {str(role): needs for role, needs in outcome.needs.items()}
+    for slot in turn.status.servers:
+        slot.attempt, slot.retry_time = slot.attempt + 1, turn.retry_time(0)
     return True
 
 

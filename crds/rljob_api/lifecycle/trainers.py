@@ -2,7 +2,8 @@
 
 import math
 
-from rljob_api.lifecycle.sizing import pin_choice, shrink_micro_batch
+from rljob_api.lifecycle.nodes import judge_node, leave_slow_nodes, with_barred_nodes
+from rljob_api.lifecycle.sizing import pin_choice, raise_requests, shrink_micro_batch
 from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
@@ -38,6 +39,7 @@ def note_progress(turn: Turn, plan: Plan) -> None:
             checkpoint_step=report.checkpoint_step,
         )
     status.progress.activity = report.activity[:256]
+    status.network = report.checkup.network[:256] if report.checkup else status.network
     if turn.spec.forgive_failures_after_checkpoint and (status.progress.checkpoint_step or 0) > _failed_beyond(status):
         status.failures = 0
 
@@ -58,6 +60,8 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
     troubles = _troubles(turn, plan, trainers)
     succeeded = 0 in trainers and trainers[0].done
     if not troubles and not succeeded:
+        if cause := leave_slow_nodes(turn, trainers, _report(turn, turn.status.attempt)):
+            _restart_or_fail(turn, Ending.PREEMPTED, cause, None)
         return
     ends = [
         worker.ended_at for number, worker in trainers.items() if worker.ended_at is not None and number in troubles
@@ -76,13 +80,13 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
         return
     number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
     outcome = troubles[number]
-    # With a smaller micro-batch the next attempt is not the same one again, so it counts as little as a preemption.
-    mended = outcome.ending is Ending.RETRY and any(shrink_micro_batch(turn, each) for each in troubles.values())
-    _restart_or_fail(
-        turn,
-        Ending.PREEMPTED if mended else outcome.ending,
-        cause_of(WorkerId("trainer", number, turn.status.attempt), outcome),
+    # With other sizes the next attempt is not the same one again, so it counts as little as a preemption.
+    mended = outcome.ending is Ending.RETRY and any(
+        shrink_micro_batch(turn, each) or raise_requests(turn, each) for each in troubles.values()
     )
+    judge_node(turn, trainers.get(number), outcome, turn.status.last_failure)
+    cause = cause_of(WorkerId("trainer", number, turn.status.attempt), outcome)
+    _restart_or_fail(turn, Ending.PREEMPTED if mended else outcome.ending, cause, trainers.get(number))
 
 
 def close_attempt(turn: Turn) -> None:
@@ -112,7 +116,7 @@ def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     turn.wanted |= {WorkerId("trainer", number, status.attempt) for number in numbers}
     report = _report(turn, status.attempt)
     waiting = most_telling([worker.waiting for worker in trainers.values() if worker.waiting])
-    hindrance = obstacle.cause if obstacle else waiting
+    hindrance = obstacle.cause if obstacle else waiting and with_barred_nodes(turn, waiting)
     launched = len(trainers) == plan.trainer_pods and any(worker.up for worker in trainers.values())
     if status.phase is Phase.PENDING and not launched:
         default = Cause("Scheduling", "Waiting for the trainer to be scheduled and started.")
@@ -158,12 +162,12 @@ def _troubles(turn: Turn, plan: Plan, trainers: dict[int, Worker]) -> dict[int, 
     return troubles
 
 
-def _restart_or_fail(turn: Turn, ending: Ending, cause: Cause) -> None:
+def _restart_or_fail(turn: Turn, ending: Ending, cause: Cause, first: Worker | None) -> None:
     status, limit = turn.status, turn.spec.backoff_limit
     if ending is not Ending.PREEMPTED:
         status.failures += 1
         furthest = max(status.progress.checkpoint_step or 0, _failed_beyond(status))
-        status.last_failure = turn.failure(cause, status.attempt)
+        status.last_failure = turn.failure(cause, status.attempt, first)
         status.last_failure.checkpoint_step = furthest
     if ending is Ending.FAILED:
         turn.enter(Phase.FAILED, cause)

@@ -62,9 +62,10 @@ class Turn:
     def retry_time(self, failures: int) -> int:
         return math.ceil(self.now + self.retry_seconds * 2 ** min(max(failures - 1, 0), _MAX_DOUBLINGS))
 
-    def failure(self, cause: Cause, attempt: int) -> Failure:
+    def failure(self, cause: Cause, attempt: int, worker: Worker | None) -> Failure:
         step, message = self.status.progress.step, cause.message[:MAX_MESSAGE_LENGTH]
-        return Failure(reason=cause.reason, message=message, time=int(self.now), step=step, attempt=attempt)
+        node = worker.node or None if worker else None
+        return Failure(reason=cause.reason, message=message, time=int(self.now), step=step, attempt=attempt, node=node)
 
     def enter(self, phase: Phase, cause: Cause) -> None:
         status = self.status

@@ -36,6 +36,7 @@ class Worker:
 
     id: WorkerId
     placed_at: float | None = None  # when it was given a machine
+    node: str = ""  # that machine's name; empty on a laptop
     up: bool = False  # it has answered at least once
     silent_since: float | None = None  # it was up, and has not answered since then
     kill_at: float | None = None  # it was told to stop, and this is the end of its grace period

@@ -19,6 +19,7 @@ _UNREMARKABLE = ("Scheduling", "ContainerCreating", "Stopping", "Starting", "Rea
 _NORMAL = (
     "Loading",
     "AllocationChosen",
+    "Resized",
     "Training",
     "Completed",
     "Suspending",
@@ -70,6 +71,8 @@ def _news(old: JobStatus, new: JobStatus) -> Iterator[Cause]:
     told = (*_UNREMARKABLE, new.reason, earlier and earlier.reason, *(failure.reason for failure in failures))
     if servers and servers.reason not in told:
         yield Cause(servers.reason, servers.message)
+    for node in (node for node in new.avoided_nodes if node not in old.avoided_nodes):
+        yield Cause("NodeAvoided", f"The job now avoids the node {node.name}: {node.why}")
     yield from (Cause("Warning", warning) for warning in new.warnings if warning not in old.warnings)
 
 

@@ -9,6 +9,10 @@ from rljob_operator.kube.errors import ApiError
 from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Kind, Object
 
 _READABLE = (CLAIMS, CONFIG_MAPS, PODS, SERVICES)
+_NAME_RESOURCES = (
+    "Set the chart's worker.deriveResources for requests, or its worker.resourcesPerDevice for limits too. "
+    "A job can also name them in its pod templates."
+)
 
 
 async def create(api: AsyncKube, body: Object) -> Object | None:
@@ -22,6 +26,8 @@ async def create(api: AsyncKube, body: Object) -> Object | None:
             raise Blocked(f"Invalid{body['kind']}", message, fatal=True) from None
         if error.status not in (403, 404):
             raise
+        if kind == PODS and "quota: " in str(error) and "must specify" in str(error):
+            raise Blocked("ResourcesRequired", f"{message}. {_NAME_RESOURCES}") from None
         over_quota = "quota: " in str(error)
     # A quota is checked before the name is, so it may be full of this very object.
     if over_quota and kind in _READABLE and await api.get(kind, namespace, name):

@@ -29,6 +29,7 @@ class Profile(_Part):
     tolerations: list[dict[str, Any]] = []
     resources_per_device: Resources = Resources()
     resources_per_pod: Resources = Resources()
+    topology_keys: list[str] | None = None
     capabilities: list[str] = []
     env: list[dict[str, Any]] = []
     template: dict[str, Any] = {}
@@ -53,6 +54,7 @@ class WorkerDefaults(Profile):
     image_pull_secrets: list[dict[str, str]] = []
     pod_security_context: dict[str, Any] = {}
     grace_seconds: int = 120
+    derive_resources: bool = False
     model_cache: ModelCache = ModelCache()
     storage: Storage = Storage()
 

@@ -84,6 +84,7 @@ def _worker(identity: WorkerId, body: Object, main: Object) -> Worker:
     return Worker(
         id=identity,
         placed_at=time_of(conditions.get("PodScheduled", {}), "lastTransitionTime") if placed else None,
+        node=body["spec"].get("nodeName", ""),
         up=up,
         silent_since=silent_since,
         kill_at=kill_at,

@@ -95,6 +95,20 @@ def test_a_quota_shows_and_the_job_starts_when_it_is_lifted(small_team):
     team.until("greedy", reason="Scheduling", restarts=0)
 
 
+def test_a_quota_that_wants_requests_is_not_taken_for_a_full_one(small_team):
+    allow_none(small_team, "memory", "requests.memory")
+    small_team.submit("modest")
+    assert_shown(small_team, "modest", "Pending", "ResourcesRequired", "deriveResources")
+    small_team.request("DELETE", QUOTAS, "memory")
+
+
+def test_a_node_with_a_broken_device_is_named_and_kept_off(team):
+    team.start("unlucky", "trainer-0-0")
+    team.end("unlucky-trainer-0-0", "retry", "DeviceFault", "its device 0 multiplies wrongly.")
+    assert "node: trainer 0: its device 0" in team.until_event("unlucky", "NodeAvoided")["message"]
+    assert "'values': ['node']" in str(team.until_pods("unlucky", "trainer-0-0", "trainer-1-0")["trainer-1-0"]["spec"])
+
+
 def test_a_refused_service_shows_and_is_made_when_it_can_be(small_team):
     team = small_team
     allow_none(team, "names", "services")

@@ -13,6 +13,7 @@ from rljob_worker.engines.rehearsal import write_stand_in
 from rljob_worker.output.folder import OutputFolder
 from rljob_worker.output.record import MODEL, read_record
 from rljob_worker.output.store import Store, usable
+from rljob_worker.replicas.passing import pass_on
 from rljob_worker.replicas.processor_args import with_processor_args
 from rljob_worker.runtime.downloads import downloading
 from rljob_worker.runtime.hub import from_hub, is_on_hub
@@ -41,14 +42,17 @@ class ModelSources:
         return self._fetched[key]
 
     def _fetch_once_a_pod(self, source: ModelSource, field: str, weights: bool) -> Path:
-        ranks, folder, pinned = self._ranks, None, source
+        ranks, folder = self._ranks, None
         if is_on_hub(source):
             self._reporter.progress(f"looking up {source.path}")
             commit = ranks.broadcast(self._pin(source, field) if ranks.is_first else None)
             pinned = source.model_copy(update={"revision": commit})
+            with downloading(f"fetching {source.path}", ranks, self._reporter):
+                folder = _from_hub(pinned, field, weights) if ranks.is_first else None
+            folder = pass_on(folder, self._scratch_folder(str(source.path)), ranks, self._reporter)
         with downloading(f"fetching {source.path or source.from_job}", ranks, self._reporter):
             if ranks.local_rank == 0:
-                folder = self._locate(pinned, field, weights)
+                folder = folder or self._locate(source, field, weights)
                 _check(folder, source, field, weights)
                 folder = self._stand_in(folder, source, field) if self._spec.rehearsal else folder
                 folder = self._with_processor_args(folder, source, weights)
@@ -57,12 +61,6 @@ class ModelSources:
         return folder
 
     def _locate(self, source: ModelSource, field: str, weights: bool) -> Path:
-        if is_on_hub(source):
-            folder = from_hub(source, field, _DESCRIPTION)
-            for pattern in _WEIGHTS if weights else ():
-                if any(from_hub(source, field, [pattern]).glob(pattern)):
-                    break
-            return folder
         with usable(f"{field}.{'fromJob' if source.from_job else 'path'}", str(source.from_job or source.path)):
             store = self._model_of_job(source.from_job, field) if source.from_job else Store(str(source.path))
             return store.local or _download(store, self._scratch_folder(store.location), weights)
@@ -111,6 +109,14 @@ class ModelSources:
 
 def _identity(source: ModelSource) -> tuple[str | None, ...]:
     return source.path, source.revision, source.from_job
+
+
+def _from_hub(source: ModelSource, field: str, weights: bool) -> Path:
+    folder = from_hub(source, field, _DESCRIPTION)
+    for pattern in _WEIGHTS if weights else ():
+        if any(from_hub(source, field, [pattern]).glob(pattern)):
+            break
+    return folder
 
 
 def _download(store: Store, folder: Path, weights: bool) -> Path:

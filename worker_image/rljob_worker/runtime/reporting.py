@@ -9,7 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from rljob_api.protocol import Load
+from rljob_api.protocol import Load, WorkerRole
+from rljob_api.status import Needs
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,19 @@ _LOGGED_METRICS = ("reward", "loss", "kl", "grad_norm", "step_seconds")
 
 class Preempted(Exception):
     """The worker was asked to stop, and did."""
+
+
+class DeviceFault(Exception):
+    """The node is to blame."""
+
+
+class Outgrown(Exception):
+    """The pods requested less than the models need."""
+
+    def __init__(self, needs: dict[WorkerRole, Needs]) -> None:
+        sizes = (f"{role} {(each.memory or 0) >> 30} and {(each.disk or 0) >> 30}" for role, each in needs.items())
+        super().__init__(f"starts again, to request the GiB of memory and disk that a pod needs: {', '.join(sizes)}.")
+        self.needs = needs
 
 
 class StopFlag:

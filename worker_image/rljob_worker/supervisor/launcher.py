@@ -13,11 +13,13 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, NoReturn
 
+from rljob_api.needs import devices_of
 from rljob_api.plan import Plan
 from rljob_api.protocol import Assignment, Ending, Outcome
 from rljob_api.spec import RLJobSpec
@@ -90,8 +92,7 @@ class Launcher:
                 importlib.import_module("rljob_worker.training.session")
 
     def _set_environment(self) -> None:
-        assignment, generation = self.assignment, self.plan.generation
-        devices = generation.devices_each if generation and not self.trains else self.plan.devices_per_pod
+        assignment, devices = self.assignment, devices_of(self.plan, self.assignment.role)
         if assignment.threads:
             os.environ["OMP_NUM_THREADS"] = str(assignment.threads)
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, machine.usable_cpus() // devices)))
@@ -135,28 +136,45 @@ class Launcher:
 
         import torch
 
+        from rljob_worker.runtime.checkup import check_device, check_ranks, have_nccl_tell
         from rljob_worker.runtime.ranks import Ranks
         from rljob_worker.supervisor.rendezvous import meet
         from rljob_worker.training.choosing import choose_allocation
         from rljob_worker.training.session import run_trainer
 
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].partition(",")[0]))
+        check_device(assignment.accelerator, local_rank)
+        nccl_log = have_nccl_tell(Path(assignment.scratch), rank)
         reporter.progress("waiting for the other ranks")
         store = meet(assignment, rank, size, self.plan.trainer_pods)
         ranks = Ranks.join(store, rank, size, local_rank, assignment.accelerator)
         reporter.send("started", pid=os.getpid())
         if self.plan.provisional:
             return Outcome(ending=Ending.DONE, choice=choose_allocation(assignment, self.spec, ranks, reporter))
+        if size > 1:
+            check_ranks(ranks, len(self.names), nccl_log, reporter)
         run_trainer(assignment, self.spec, ranks, reporter)
         ranks.barrier()
         return outcome(Ending.DONE)
 
     def _generate(self, reporter: Reporter) -> Outcome:
+        if self.assignment.accelerator == "cuda":
+            # In a process that ends, since a driver that is started here would keep memory from vLLM or SGLang.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
+                apart.submit(_check_gpus, devices_of(self.plan, "generation")).result()
+
         from rljob_worker.generation.server import run_server
 
         reporter.send("started", pid=os.getpid())
         run_server(self.assignment, self.spec)
         return outcome(Ending.PREEMPTED, "Preempted", "Stopped on request.")
+
+
+def _check_gpus(count: int) -> None:
+    from rljob_worker.runtime.checkup import check_device
+
+    for number in range(count):
+        check_device("cuda", number)
 
 
 def _explain(error: BaseException, who: str) -> Outcome:

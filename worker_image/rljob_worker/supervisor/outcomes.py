@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Iterator
 
 from rljob_api.errors import UserError
-from rljob_api.protocol import MAX_OUTCOME_BYTES, Ending, Outcome, Report
+from rljob_api.protocol import DEVICE_FAULT, MAX_OUTCOME_BYTES, Ending, Outcome, Report
 from rljob_worker.runtime.logs import Redactor
 from rljob_worker.runtime.out_of_memory import RestartSmaller, is_failed_allocation
-from rljob_worker.runtime.reporting import Preempted
+from rljob_worker.runtime.reporting import DeviceFault, Outgrown, Preempted
 
 PEER_LOST = "PeerLost"
 
@@ -31,6 +31,10 @@ def outcome(ending: Ending, reason: str = "", message: str = "") -> Outcome:
 def outcome_of_error(error: BaseException, who: str) -> Outcome:
     if isinstance(error, Preempted):
         return outcome(Ending.PREEMPTED, "Preempted", "Stopped on request.")
+    if isinstance(error, DeviceFault):
+        return outcome(Ending.RETRY, DEVICE_FAULT, str(error))
+    if isinstance(error, Outgrown):
+        return outcome(Ending.RETRY, "Resized", str(error)).model_copy(update={"needs": error.needs})
     for cause in _causes(error):
         if isinstance(cause, RestartSmaller):
             message = f"{who} ran out of memory. Its {cause}, and it goes on from the last checkpoint."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from rljob_api.protocol import Assignment, Ending, Load, Outcome, Report
+from rljob_api.protocol import Assignment, Checkup, Ending, Load, Outcome, Report
 from rljob_api.spec.pods import PodSettings
 from rljob_worker.runtime.logs import Redactor
 from rljob_worker.supervisor.outcomes import outcome
@@ -50,6 +50,8 @@ class WorkerState:
                 self._update(waiting_for_servers=message["waiting"])
             case "load":
                 self._update(load=Load.model_validate(message["load"]))
+            case "checkup":
+                self._update(checkup=Checkup.model_validate(message["checkup"]))
             case "backlog":
                 self.backlog = message["samples"]
             case "warning":

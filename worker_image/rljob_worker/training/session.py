@@ -35,6 +35,7 @@ from rljob_worker.training.feeds import DataFeed, Feed, SampleFeed
 from rljob_worker.training.hooks import Hooks
 from rljob_worker.training.journal import Journal
 from rljob_worker.training.loop import Loop
+from rljob_worker.training.needs import check_needs
 from rljob_worker.training.provenance.code import code_files, code_identity
 from rljob_worker.training.provenance.lineage import Lineage
 from rljob_worker.training.provenance.survey import survey
@@ -49,6 +50,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
     with waiting_out_outages(reporter), ExitStack() as stack:
         output = stack.enter_context(closing(OutputFolder(assignment, spec, ranks, reporter)))
         sources = ModelSources(assignment, spec, output, ranks, reporter)
+        check_needs(assignment, spec, plan, sources, ranks)
         actor = spec.models.actor
         folder = sources.fetch(actor, "spec.models.actor", weights=False)
         tokenizer = load_tokenizer(folder, actor.trust_remote_code)

@@ -8,6 +8,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from rljob_api.errors import suggest
 from rljob_api.lifecycle import WorkerId
+from rljob_api.needs import devices_of
 from rljob_api.protocol import (
     ASSIGNMENT_VARIABLE,
     HEALTH_ROUTE,
@@ -20,12 +21,14 @@ from rljob_api.protocol import (
     WorkerRole,
 )
 from rljob_api.spec.pods import WORKER_CONTAINER, GenerationSpec, TrainerSpec
-from rljob_api.status import Pinned
+from rljob_api.status import Needs, Pinned
 from rljob_operator.jobs.config import Config, Profile
 from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import ATTEMPT_LABEL, INDEX_LABEL, ROLE_LABEL
 from rljob_operator.jobs.objects.overlay import overlay
-from rljob_operator.jobs.objects.queues import pod_marks
+from rljob_operator.jobs.objects.placement import away_from_avoided_nodes, closeness
+from rljob_operator.jobs.objects.queues import may_request_disk, pod_marks
+from rljob_operator.jobs.objects.resources import derived_needs, requests_for, shared_memory_limit
 from rljob_operator.jobs.objects.shared import READ_TOKEN_KEY, SPEC_KEY, TOKEN_KEY
 from rljob_operator.jobs.objects.storage import Mounts, output_uri
 from rljob_operator.kube.kinds import Object
@@ -55,22 +58,43 @@ def worker_pod(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Ob
 
 
 def _build(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Object:
-    role, generation = worker.role, job.plan.generation
+    pod, on_gpu = _layered(job, pinned, worker, config)
+    requested: dict[WorkerRole, Needs] = {}
+    if config.worker.derive_resources:
+        requested = {role: _derived(job, pinned, worker._replace(role=role), config) for role in _roles(job)}
+        given = _main(pod).get("resources", {})
+        requests = requests_for(requested[worker.role], devices_of(job.plan, worker.role), on_gpu, given)
+        pod = overlay(pod, _template({"resources": {"requests": requests}}))
+    assignment = _assignment(job, pinned, worker, pod, on_gpu, requested)
+    pod = overlay(away_from_avoided_nodes(pod, job), _fixed(job, pinned, worker, assignment))
+    pod["metadata"]["ownerReferences"] = job.names.metadata("")["ownerReferences"]
+    return pod
+
+
+def _layered(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> tuple[Object, bool]:
+    """The pod as the chart and the job ask for it, and whether it has GPUs."""
+    role, devices = worker.role, devices_of(job.plan, worker.role)
     profiles = [config.worker, *_chosen_profile(job, role, config)]
     accelerator = job.spec.accelerator or next((p.accelerator for p in profiles[::-1] if p.accelerator), "cpu")
-    devices = generation.devices_each if generation and role == "generation" else job.plan.devices_per_pod
+    topology_keys = next((p.topology_keys for p in profiles[::-1] if p.topology_keys is not None), [])
     layers = [
         _defaults(job, pinned, role, config),
+        closeness(job, worker, topology_keys),
         *(layer for profile in profiles for layer in (_hardware(profile, devices), profile.template)),
         _from_job(job, {} if accelerator == "cpu" else {accelerator: str(devices)}),
         pod_marks(job, pinned.scheduler, worker, config.scheduling),
         _section(job, role).template,
     ]
-    pod: Object = reduce(overlay, layers, {})
-    assignment = _assignment(job, pinned, worker, pod, accelerator, devices)
-    pod = overlay(pod, _fixed(job, pinned, worker, assignment))
-    pod["metadata"]["ownerReferences"] = job.names.metadata("")["ownerReferences"]
-    return pod
+    return reduce(overlay, layers, {}), accelerator != "cpu"
+
+
+def _roles(job: Job) -> list[WorkerRole]:
+    return ["trainer", "generation"] if job.plan.generation and job.plan.generation.decoupled else ["trainer"]
+
+
+def _derived(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Needs:
+    pod, on_gpu = _layered(job, pinned, worker, config)
+    return derived_needs(job, worker.role, on_gpu, _main(pod).get("resources", {}), may_request_disk(pinned.scheduler))
 
 
 def _section(job: Job, role: WorkerRole) -> TrainerSpec | GenerationSpec:
@@ -100,13 +124,14 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
     names, cache, staging = job.names, chart.model_cache, job.spec.generation.staging_size
     files = [{"configMap": {"name": names.files(index)}} for index in range(len(job.spec.files))]
     spec_file = {"secretName": names.stem, "items": [{"key": SPEC_KEY, "path": SPEC_KEY}]}
+    shared = {"sizeLimit": shared_memory_limit(devices_of(job.plan, role))}
     sources: dict[tuple[str, str], Object] = {
         ("rljob-spec", _SPEC_FOLDER): {"secret": spec_file},
         ("files", _WORKING_DIRECTORY): {"projected": {"sources": files}} if files else {"emptyDir": {}},
         ("scratch", _SCRATCH): {"emptyDir": {"sizeLimit": staging} if staging and role == "generation" else {}},
         ("tmp", "/tmp"): {"emptyDir": {}},
         # A container's own 64 MB are too small for NCCL.
-        ("shm", "/dev/shm"): {"emptyDir": {"medium": "Memory"}},
+        ("shm", "/dev/shm"): {"emptyDir": {"medium": "Memory"} | (shared if chart.derive_resources else {})},
     }
     volumes: list[tuple[Object, Object]] = [
         ({"name": name, **source}, {"name": name, "mountPath": path}) for (name, path), source in sources.items()
@@ -122,15 +147,15 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         volumes.append(({"name": mount["name"], "persistentVolumeClaim": claim}, mount))
         env.append({"name": "HF_HUB_CACHE", "value": f"{_MODEL_CACHE}/hub"})
         env += [] if cache.read_only else [{"name": "HF_DATASETS_CACHE", "value": f"{_MODEL_CACHE}/datasets"}]
-    # Kueue never admits a pod that requests something for which its queue has no quota.
-    may_request_disk = pinned.scheduler != "kueue"
     container = {
         "command": ["python", "-m", "rljob_worker"],
         "imagePullPolicy": chart.image_pull_policy,
         "workingDir": _WORKING_DIRECTORY,
         "env": env,
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "resources": {"requests": {"ephemeral-storage": staging} if staging and may_request_disk else {}},
+        "resources": {
+            "requests": {"ephemeral-storage": staging} if staging and may_request_disk(pinned.scheduler) else {}
+        },
         "volumeMounts": [mount for _, mount in volumes],
         "readinessProbe": {
             "httpGet": {"path": HEALTH_ROUTE, "port": HTTP_PORT},
@@ -175,11 +200,13 @@ def _from_job(job: Job, devices: dict[str, str]) -> Object:
     return {"metadata": {"labels": job.labels}, **_template(container, imagePullSecrets=secrets, **account)}
 
 
-def _assignment(job: Job, pinned: Pinned, worker: WorkerId, pod: Object, accelerator: str, devices: int) -> Assignment:
+def _assignment(
+    job: Job, pinned: Pinned, worker: WorkerId, pod: Object, on_gpu: bool, requested: dict[WorkerRole, Needs]
+) -> Assignment:
     names, mounts, resources = job.names, Mounts(output_uri(job)), _main(pod).get("resources", {})
     cpus = resources.get("limits", {}).get("cpu") or resources.get("requests", {}).get("cpu")
     leader = names.pod(WorkerId("trainer", 0, worker.attempt))
-    has_servers = job.plan.generation is not None and job.plan.generation.decoupled
+    has_servers, devices = "generation" in _roles(job), devices_of(job.plan, worker.role)
     return Assignment(
         role=worker.role,
         job_name=names.name,
@@ -187,7 +214,7 @@ def _assignment(job: Job, pinned: Pinned, worker: WorkerId, pod: Object, acceler
         spec_file=f"{_SPEC_FOLDER}/{SPEC_KEY}",
         index=worker.number,
         attempt=worker.attempt,
-        accelerator="cpu" if accelerator == "cpu" else "cuda",
+        accelerator="cuda" if on_gpu else "cpu",
         threads=max(1, math.floor(parse_quantity(cpus) / devices)) if cpus else None,
         output=mounts.path(output_uri(job)),
         job_outputs={name: mounts.path(uri) for name, uri in pinned.job_outputs.items()},
@@ -199,6 +226,7 @@ def _assignment(job: Job, pinned: Pinned, worker: WorkerId, pod: Object, acceler
         advertised_host=_ADDRESS_VARIABLE,
         rendezvous=f"{leader}.{names.stem}.{names.namespace}.svc:{RENDEZVOUS_PORT}" if worker.role == "trainer" else "",
         servers=[f"{names.servers}.{names.namespace}.svc:{HTTP_PORT}"] if has_servers else [],
+        requested=requested,
         choice=job.status.choice,
         micro_batch_tokens=job.status.micro_batch_tokens,
     )

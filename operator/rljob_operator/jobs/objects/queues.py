@@ -33,6 +33,11 @@ def choose_scheduler(job: Job, config: Scheduling) -> str:
     raise Blocked("InvalidSpec", f"spec.scheduling.{problem}", fatal=True)
 
 
+def may_request_disk(scheduler: str) -> bool:
+    """Kueue never admits a pod that requests something for which its queue has no quota."""
+    return scheduler != "kueue"
+
+
 def pod_marks(job: Job, scheduler: str, worker: WorkerId, config: Scheduling) -> Object:
     """A pod template that puts the worker in its queue."""
     gang = job.names.gang(worker.attempt) if worker.role == "trainer" else None
