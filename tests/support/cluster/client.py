@@ -49,7 +49,7 @@ class Cluster:
     def __init__(self, kubeconfig: Path, enter: Sequence[str] = ()) -> None:
         """`enter` goes before each command, to reach a cluster with a network of its own."""
         self.kubeconfig = kubeconfig
-        self._enter = enter
+        self.enter = enter
 
     def run(self, *command: object, **options: Any) -> Completed:
         """Run any program that finds its cluster through KUBECONFIG."""
@@ -58,7 +58,7 @@ class Cluster:
             # kubectl files its cache by address, which a later server may be given again.
             "KUBECACHEDIR": str(self.kubeconfig.parent / "kubectl-cache"),
         }
-        return run(*self._enter, *command, env=env | options.pop("env", {}), **options)
+        return run(*self.enter, *command, env=env | options.pop("env", {}), **options)
 
     def kubectl(self, *arguments: object, **options: Any) -> Completed:
         return self.run(program("kubectl"), *arguments, **options)
