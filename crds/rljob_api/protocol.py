@@ -80,6 +80,7 @@ class Load(Message):
     generating_seconds: _Measure = 0  # of the sample that had that token, without its tools
     longest_tokens: _Measure = 0  # of that sample
     token_seconds: _Measure = 0  # from one token of a sample to the next, with any wait for a server
+    fastest_token_seconds: _Measure = 0  # the same in the fastest group: the least, and not a mean
 
 
 class Checkup(Message):

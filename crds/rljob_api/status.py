@@ -101,21 +101,23 @@ class ServerSlot(_Part):
     last_failure: Failure | None = Field(None, description="Why it last failed.")
 
 
-class Measured(_Part):
-    replicas: int = Field(description="The servers that the job should have had.")
-    token_seconds: float = Field(description="The time from one token of a sample to the next.")
-    crowding: float = Field(description="Batches being generated at once, for each server in service.")
+class Growth(_Part):
+    servers: int = Field(description="The servers in service before it.")
+    token_seconds: float = Field(description="A token's time with those.")
+    longest_tokens: float = Field(description="How long the samples were that the trainer waited for.")
 
 
 class AutoscaleStatus(_Part):
     replicas: int = Field(description="The generation servers that the job should have.")
     reason: str = Field("", description="The last decision, as one CamelCase word.")
     message: str = Field("", description="The last decision, and why it was made.")
+    previous_replicas: int | None = Field(None, description="The number before, if a measurement changed it.")
     last_scale_time: Time | None = Field(None, description="When the number last changed.")
     starting: bool = Field(True, description="Servers that were asked for have yet to come into service.")
     startup_seconds: int = Field(0, description="How long the last new servers took from a node to service.")
-    before: Measured | None = Field(None, description="What was measured before the last change.")
-    lone_token_seconds: float | None = Field(None, description="A token's estimated time on an uncrowded server.")
+    fastest_token_seconds: float | None = Field(None, description="The least time for a token that any call has taken.")
+    growth: Growth | None = Field(None, description="The last growth, until it has proved to be of use.")
+    grow_again_step: int = Field(0, description="After a growth that was of no use, the next waits for this step.")
 
     def news_since(self, old: "AutoscaleStatus | None") -> tuple[str, str] | None:
         """The reason and message of a decision that has been made since, for an event."""

@@ -1849,6 +1849,9 @@ spec:
                   message:
                     description: The last decision, and why it was made.
                     type: string
+                  previousReplicas:
+                    description: The number before, if a measurement changed it.
+                    type: integer
                   lastScaleTime:
                     description: When the number last changed.
                     type: string
@@ -1859,26 +1862,29 @@ spec:
                   startupSeconds:
                     description: How long the last new servers took from a node to service.
                     type: integer
-                  before:
-                    description: What was measured before the last change.
+                  fastestTokenSeconds:
+                    description: The least time for a token that any call has taken.
+                    type: number
+                  growth:
+                    description: The last growth, until it has proved to be of use.
                     type: object
                     required:
-                    - replicas
+                    - servers
                     - tokenSeconds
-                    - crowding
+                    - longestTokens
                     properties:
-                      replicas:
-                        description: The servers that the job should have had.
+                      servers:
+                        description: The servers in service before it.
                         type: integer
                       tokenSeconds:
-                        description: The time from one token of a sample to the next.
+                        description: A token's time with those.
                         type: number
-                      crowding:
-                        description: Batches being generated at once, for each server in service.
+                      longestTokens:
+                        description: How long the samples were that the trainer waited for.
                         type: number
-                  loneTokenSeconds:
-                    description: A token's estimated time on an uncrowded server.
-                    type: number
+                  growAgainStep:
+                    description: After a growth that was of no use, the next waits for this step.
+                    type: integer
               choice:
                 description: 'What `allocation: auto` chose at the first start.'
                 type: object

@@ -61,6 +61,7 @@ class LoadMeter:
                     "generating_seconds": last.longest_sample * last.call_seconds / last.call_tokens,
                     "longest_tokens": last.longest_sample,
                     "token_seconds": sum(each.call_seconds for each in groups) / sum(e.call_tokens for e in groups),
+                    "fastest_token_seconds": min(each.call_seconds / each.call_tokens for each in groups),
                 }
             )
             batches = self._batches
@@ -69,4 +70,5 @@ class LoadMeter:
             ):
                 batches.popleft()
             means = {name: fmean(each[name] for each in batches) for name in batches[0]}
+            means["fastest_token_seconds"] = min(each["fastest_token_seconds"] for each in batches)
             self._report(Load(servers=self._servers, batches=len(batches), **means))
