@@ -7,9 +7,11 @@ from contextlib import suppress
 
 import fsspec
 import pytest
+from s3fs import S3FileSystem
 
 from rljob_api.errors import UserError
 from rljob_worker.output.store import Store
+from rljob_worker.weights.transfer import StoredVersions
 from tests.support.cluster.processes import DIE_WITH_PARENT, free_ports
 from tests.support.cluster.programs import program
 from tests.support.cluster.waiting import wait_for
@@ -120,3 +122,15 @@ def test_wrong_credentials_fail_at_once(folder, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-key")
     with pytest.raises(UserError, match="s3://runs/third cannot be used"):
         run_job(SFT, folder, "s3://runs/third")
+
+
+def test_weights_are_stored_with_no_request_about_the_bucket_itself(tmp_path, monkeypatch):
+    """Credentials that are confined to a prefix are refused those."""
+    calls, call = [], S3FileSystem._call_s3
+    monkeypatch.setattr(
+        S3FileSystem, "_call_s3", lambda fs, name, *a, **k: calls.append(name) or call(fs, name, *a, **k)
+    )
+    (tmp_path / "part").write_bytes(b"weights")
+    StoredVersions("s3://runs/prefix").put("0-1", tmp_path)
+    assert calls == ["put_object"]
+    assert Store("s3://runs/prefix").exists("weights/0-1/part")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import aiohttp
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from rljob_worker.weights.inventory import CHUNK_BYTES, BrokenWeights, Checksum, Inventory
 from rljob_worker.weights.staging import WEIGHTS_ROUTE
@@ -49,7 +50,9 @@ class StoredVersions:
         self._root = f"{root}/weights"
 
     def put(self, parcel: str, folder: Path) -> None:
-        self._storage.makedirs(f"{self._root}/{parcel}", exist_ok=True)
+        # Object stores have no folders, and s3fs would try to make the bucket, which a prefix's credentials may not.
+        if isinstance(self._storage, LocalFileSystem):
+            self._storage.makedirs(f"{self._root}/{parcel}", exist_ok=True)
         for path in folder.iterdir():
             self._storage.put_file(str(path), f"{self._root}/{parcel}/{path.name}")
 

@@ -16,6 +16,7 @@ from rljob_worker.generation.limits import ModelLimits
 _FALL_IDLE = [Post("/pause_generation", {"mode": "abort"}), Post("/flush_cache?timeout=120")]
 # It refuses input within a few tokens of its context's end, where an interrupted sample may have to go on.
 _CONTEXT_MARGIN = 16
+_MOST_OF_THE_FREE = 0.85  # the rest is for its activations
 
 
 class Sglang:
@@ -37,9 +38,16 @@ class Sglang:
             defaults += [f"--max-total-tokens={tokens}"]
         if (context := ModelLimits.read(folder).context) < math.inf:
             defaults += [f"--context-length={context + _CONTEXT_MARGIN}"]
-        if config.shares_gpu:
-            defaults += ["--enable-memory-saver", f"--mem-fraction-static={SERVER_SHARE}"]
         environment = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+        if config.shares_gpu:
+            import torch  # only a trainer shares its GPU, and has imported it already
+
+            # Its fraction is of the memory that is free as it starts.
+            free, total = torch.cuda.mem_get_info(config.first_device)
+            fraction = min(SERVER_SHARE * total / free, _MOST_OF_THE_FREE)
+            defaults += ["--enable-memory-saver", f"--mem-fraction-static={fraction:.3f}"]
+            # Ranks hold unequal amounts. Without the check it goes by the fullest of its GPUs.
+            environment["SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"] = "0"
         return Launch("sglang.launch_server", defaults, fixed, environment)
 
     def generate(self, ask: Ask) -> Post:
