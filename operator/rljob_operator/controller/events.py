@@ -34,17 +34,20 @@ async def announce(api: AsyncKube, job: Job, new: JobStatus) -> None:
     _count_restarts(job, new)
     for cause in dict.fromkeys(_news(job.status, new)):
         await record(api, job, cause)
+    if new.autoscale and (decided := new.autoscale.news_since(job.status.autoscale)):
+        await record(api, job, Cause(*decided), normal=True)
 
 
-async def record(api: AsyncKube, job: Job, cause: Cause) -> None:
-    level = logging.INFO if cause.reason in _NORMAL else logging.WARNING
+async def record(api: AsyncKube, job: Job, cause: Cause, normal: bool = False) -> None:
+    normal |= cause.reason in _NORMAL
+    level = logging.INFO if normal else logging.WARNING
     log.log(level, "%s: %s: %s", job.key, *cause, extra={"rljob": str(job.key), "reason": cause.reason})
     event = {
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"namespace": job.names.namespace, "generateName": f"{job.names.name}-"},
         "involvedObject": {**job.names.reference, "namespace": job.names.namespace},
-        "type": "Normal" if cause.reason in _NORMAL else "Warning",
+        "type": "Normal" if normal else "Warning",
         "reason": cause.reason,
         "message": cause.message[:_MAX_MESSAGE_LENGTH],
         "source": {"component": "rljob-operator"},
