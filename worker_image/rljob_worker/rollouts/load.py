@@ -21,6 +21,8 @@ class Timing:
     call_seconds: float = 0.0
     call_tokens: int = 0  # each call's longest completion: its samples run side by side
     longest_sample: int = 0
+    # Of any request to a server so far. A weight update empties the servers, so some requests meet no queue.
+    fastest_token_seconds: float = 0.0
 
     def add_call(self, began: float, ended: float, longest: int) -> None:
         self.last_token_at = ended
@@ -61,7 +63,7 @@ class LoadMeter:
                     "generating_seconds": last.longest_sample * last.call_seconds / last.call_tokens,
                     "longest_tokens": last.longest_sample,
                     "token_seconds": sum(each.call_seconds for each in groups) / sum(e.call_tokens for e in groups),
-                    "fastest_token_seconds": min(each.call_seconds / each.call_tokens for each in groups),
+                    "fastest_token_seconds": min(each.fastest_token_seconds for each in groups),
                 }
             )
             batches = self._batches

@@ -1,5 +1,7 @@
 """Generates on the whole fleet. Its callers never learn that a server came, went or changed its weights."""
 
+import math
+import time
 from array import array
 from dataclasses import replace
 
@@ -17,6 +19,7 @@ MAX_FAILURES = 10
 class FleetGenerator:
     def __init__(self, bookings: Bookings, session: aiohttp.ClientSession) -> None:
         self.resent = 0
+        self.fastest_token_seconds = math.inf  # of any call to a server
         self._bookings, self._session = bookings, session
 
     async def generate(self, turn: Turn, requests: list[Request]) -> list[Completion]:
@@ -45,12 +48,14 @@ class FleetGenerator:
     async def _send(self, turn: Turn, requests: list[Request]) -> list[Completion]:
         keep = any(request.keep for request in requests)
         async with self._bookings.server_for(turn, len(requests), keep) as booked:
-            server = RemoteServer(booked.address, self._session)
+            server, began = RemoteServer(booked.address, self._session), time.monotonic()
             try:
                 reply = await server.call(GENERATE_ROUTE, Generate(oldest=booked.version, requests=requests))
             except ServerFailed as error:
                 booked.fault = str(error)
                 raise
+            if tokens := max((len(each.token_ids) for each in reply.completions), default=0):
+                self.fastest_token_seconds = min(self.fastest_token_seconds, (time.monotonic() - began) / tokens)
             if reply.state.leaving:
                 booked.fault = "it handed back its work"
             return reply.completions

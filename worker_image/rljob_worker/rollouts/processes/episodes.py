@@ -68,6 +68,7 @@ async def run_episodes(setup: EpisodeSetup, parent: Parent, siblings: list[Chann
             timing = Timing(time.monotonic())
             samples = await episodes.run(run.task, partial(generate, run.turn, timing))
             timing.longest_sample = max((sample.length for sample in samples), default=0)
+            timing.fastest_token_seconds = fleet.fastest_token_seconds
             parent.send(Finished(run.turn, samples, timing))
 
         async with asyncio.TaskGroup() as tasks:
