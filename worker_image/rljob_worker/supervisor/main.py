@@ -38,7 +38,11 @@ def main() -> int:
     if ASSIGNMENT_VARIABLE not in os.environ:
         print(f"{ASSIGNMENT_VARIABLE} is not set. The operator or `rljob run` starts a worker.", file=sys.stderr)
         return 2
-    return supervise(Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE]))
+    assignment = Assignment.model_validate_json(os.environ[ASSIGNMENT_VARIABLE])
+    # The operator cannot know which family a pod's address will be of.
+    if assignment.host == "0.0.0.0" and ":" in assignment.advertised_host:
+        assignment = assignment.model_copy(update={"host": "::"})
+    return supervise(assignment)
 
 
 def supervise(assignment: Assignment) -> int:
