@@ -135,12 +135,15 @@ def needs_servers(spec: RLJobSpec) -> bool:
 
 
 def _provisional_allocation(spec: RLJobSpec) -> str:
-    for field in ("replicas", "autoscale"):
-        if getattr(spec.generation, field) is not None and not spec.algorithm.max_staleness:
-            raise ManifestError(
-                f"spec.generation.{field}: it needs generation servers, and auto may choose none. "
-                "Remove it, or set algorithm.maxStaleness above 0."
-            )
+    if spec.generation.replicas is not None:
+        raise ManifestError(
+            "spec.generation.replicas: auto chooses the number of servers. Remove it, or use autoscale."
+        )
+    if spec.generation.autoscale and not spec.algorithm.max_staleness:
+        raise ManifestError(
+            "spec.generation.autoscale: it needs generation servers, and auto may choose none. "
+            "Remove it, or set algorithm.maxStaleness above 0."
+        )
     if not (spec.algorithm.generates and needs_servers(spec)):
         return "d1"
     if spec.devices == 1:

@@ -1501,12 +1501,11 @@ spec:
             description: What to train, and on what.
             x-kubernetes-validations:
             - fieldPath: .generation.replicas
-              rule: '!has(self.generation) || !has(self.generation.replicas) || (has(self.allocation) && (self.allocation.contains(''+'')
-                || (self.allocation == ''auto'' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))'
+              rule: '!has(self.generation) || !has(self.generation.replicas) || (has(self.allocation) && self.allocation.contains(''+''))'
               message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
             - fieldPath: .generation.autoscale
-              rule: '!has(self.generation) || !has(self.generation.autoscale) || (has(self.allocation) && (self.allocation.contains(''+'')
-                || (self.allocation == ''auto'' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))'
+              rule: '!has(self.generation) || !has(self.generation.autoscale) || (has(self.allocation) && self.allocation.contains(''+''))
+                || (has(self.devices) && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)'
               message: it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.
             - fieldPath: .generation.autoscale.maxReplicas
               rule: '!has(self.generation) || !has(self.generation.autoscale) || !has(self.generation.autoscale.minReplicas)

@@ -39,8 +39,8 @@ class Option:
 def find_options(spec: RLJobSpec, configs: Mapping[str, Config], hardware: Hardware) -> list[Option]:
     """The quickest first. `configs` holds each replica's config.json, by its name in the spec's provisional plan."""
     assert spec.devices
-    # These change the fleet later on. The search sizes the one that the job starts with.
-    fixed = spec.generation.model_copy(update={"replicas": None, "autoscale": None})
+    # It changes the fleet later on. The search sizes the one that the job starts with.
+    fixed = spec.generation.model_copy(update={"autoscale": None})
     search = _Search(spec.model_copy(update={"generation": fixed}), configs, hardware)
     if options := sorted(search.options(spec.devices), key=lambda option: sum(option.seconds.values())):
         return options

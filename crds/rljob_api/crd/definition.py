@@ -13,10 +13,8 @@ _NAME_RULE = {
     "message": f"metadata.name must be at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, "
     "starting with a letter: it goes into the host names of the job's pods.",
 }
-_HAS_SERVERS = (
-    "(has(self.allocation) && (self.allocation.contains('+') || "
-    "(self.allocation == 'auto' && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)))"
-)
+_HAS_SERVERS = "(has(self.allocation) && self.allocation.contains('+'))"
+_CHOOSES_SERVERS = "(has(self.devices) && has(self.algorithm.maxStaleness) && self.algorithm.maxStaleness > 0)"
 _SPEC_RULES = [
     # Without this, `kubectl scale` could make a running job invalid.
     (
@@ -26,7 +24,7 @@ _SPEC_RULES = [
     ),
     (
         ".generation.autoscale",
-        "!has(self.generation) || !has(self.generation.autoscale) || " + _HAS_SERVERS,
+        f"!has(self.generation) || !has(self.generation.autoscale) || {_HAS_SERVERS} || {_CHOOSES_SERVERS}",
         "it needs generation servers, and this allocation has none. Use one such as hf.d1m1p1+d1m1p1.",
     ),
     (
