@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from rljob_api.protocol import Load
 
-# The fastest group bounds that time, but it too shared its server. With this many groups on each, half of it is taken.
-_CROWD_GROUPS = 35
+# The fastest request bounds that time, but it too shared its server. With this many groups on each, half of it is taken.
+_CROWD_GROUPS = 100
 _ROUNDS = 40
 
 
@@ -19,7 +19,7 @@ class Forecast:
     load: Load
     depth: int  # batches that may be under way: maxStaleness + 1
     batch_size: int
-    fastest_token_seconds: float  # of any group so far
+    fastest_token_seconds: float  # of any request so far
 
     def seconds(self, servers: int) -> float:
         load = self.load

@@ -36,6 +36,7 @@ class LoadMeter:
     def __init__(self, report: Callable[[Load], None]) -> None:
         self._report, self._lock = report, threading.Lock()
         self._servers, self._changed_at, self._taken_at = 0, 0.0, 0.0
+        self._weights_heard_at, self._transfer_seconds = 0.0, 0.0
         self._batches: deque[dict[str, float]] = deque()
 
     def note_servers(self, servers: int, now: float) -> None:
@@ -46,10 +47,18 @@ class LoadMeter:
                 self._batches.clear()
                 self._report(Load(servers=servers))
 
+    def note_weights(self, in_service: bool, now: float) -> None:
+        """Whether a server has had the newest weights since the last call. No further server shortens that wait."""
+        with self._lock:
+            if self._servers and not in_service:
+                self._transfer_seconds += now - self._weights_heard_at
+            self._weights_heard_at = now
+
     def note_batch(self, groups: Sequence[Timing], asked_at: float, now: float) -> None:
         """The trainer has taken a batch, which it had asked for at `asked_at`."""
         with self._lock:
             before, self._taken_at = self._taken_at, now
+            transfer, self._transfer_seconds = self._transfer_seconds, 0.0
             groups = [group for group in groups if group.call_tokens]
             if not groups or not before or min(group.started_at for group in groups) < self._changed_at:
                 return
@@ -61,6 +70,7 @@ class LoadMeter:
                     "early_seconds": max(asked_at - last.last_token_at, 0),
                     "waiting_seconds": now - asked_at,
                     "generating_seconds": last.longest_sample * last.call_seconds / last.call_tokens,
+                    "transfer_seconds": transfer,
                     "longest_tokens": last.longest_sample,
                     "token_seconds": sum(each.call_seconds for each in groups) / sum(e.call_tokens for e in groups),
                     "fastest_token_seconds": min(each.fastest_token_seconds for each in groups),
@@ -73,4 +83,6 @@ class LoadMeter:
                 batches.popleft()
             means = {name: fmean(each[name] for each in batches) for name in batches[0]}
             means["fastest_token_seconds"] = min(each["fastest_token_seconds"] for each in batches)
+            # Each batch began with a wait for its weights. If versions overtake each other, that is overstated.
+            means["generating_seconds"] -= min(means.pop("transfer_seconds"), means["generating_seconds"] / 2)
             self._report(Load(servers=self._servers, batches=len(batches), **means))

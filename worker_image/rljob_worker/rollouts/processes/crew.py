@@ -151,6 +151,7 @@ class Crew:
             if sender is self._keeper:
                 numbers = self.numbers()
                 self._meter.note_servers(numbers["servers"], sender.heard_at)
+                self._meter.note_weights(bool(numbers["newest_in_service"]), sender.heard_at)
                 self._reporter.backlog(numbers["backlog"])
             for warning in message.warnings:
                 self._reporter.warn(warning)

@@ -28,7 +28,9 @@ async def keep_fleet(setup: Setup, parent: Parent, episode_processes: list[Chann
 
         def numbers() -> dict[str, int]:
             weights = {"trainer_weight_bytes": staging.bytes_sent, "damaged_parcels": members.damaged_parcels}
-            return {"servers": len(members.started()), **weights}
+            serving = [server.state.serving for server in members.started()]
+            in_service = members.release is not None and members.release.version in serving
+            return {"servers": len(serving), "newest_in_service": in_service, **weights}
 
         async with asyncio.TaskGroup() as tasks:
             for work in (members.run(), dispatcher.run(), parent.report(numbers)):
