@@ -15,6 +15,7 @@ _ON_CPU = (
     "tenfold",
     "agent",
     "asynchrony",
+    "autoscale",
     "auto_allocation",
     "operator_scale",
     "rank_memory",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rljob_api.protocol import Load
 
-# The fastest request bounds that time, but it too shared its server. With this many groups on each, half of it is taken.
+# The fastest request bounds that time, but it too shared its server. At this many groups on each, half counts.
 _CROWD_GROUPS = 100
 _ROUNDS = 40
 
