@@ -33,7 +33,7 @@ def served_actor(
 
     def adapters() -> Iterator[list[Piece]]:
         for pieces in engine.adapter_pieces():
-            sides = ((piece, *piece.name.rsplit(".", 1)) for piece in pieces)
-            yield [piece._replace(name=f"{key}.{side}") for piece, name, side in sides for key in form.keys_of(name)]
+            sides = ((piece, piece.name.rpartition(".")) for piece in pieces)
+            yield [each._replace(name=f"{key}.{side}") for each, (name, _, side) in sides for key in form.keys_of(name)]
 
     return ServedActor(weights, adapters if apart else None)

@@ -108,9 +108,9 @@ class Collector:
         for place, by_rank in enumerate(zip(*self._ranks.all_gather(own), strict=True)):
             holders: dict[Box, list[int]] = defaultdict(list)
             # Every rank's first, then every rank's second, so that all have work in a round.
-            for _, rank, box, form in sorted(
-                (n, r, *each) for r, of in enumerate(by_rank) for n, each in enumerate(of)
-            ):
+            in_turn = sorted((turn, rank) for rank, held in enumerate(by_rank) for turn in range(len(held)))
+            for turn, rank in in_turn:
+                box, form = by_rank[rank][turn]
                 holders[box].append(rank)
                 self._forms[box.key] = form
             for box, ranks in holders.items():
