@@ -143,6 +143,11 @@ def sizes(job):
     return [servers for _, servers, reason in job.decisions if reason.startswith("Scaled")]
 
 
+def turns(sizes):
+    directions = [after > before for before, after in pairwise(sizes)]
+    return sum(one != other for one, other in pairwise(directions))
+
+
 def test_in_simulation_it_follows_completions_that_lengthen():
     workload = replace(SHORT, groups=64, first_servers=1)
     assert sizes(Job(workload).run())[-1] >= 4
@@ -157,12 +162,13 @@ def test_in_simulation_it_does_not_grow_for_rewards_or_tools(slow):
 @pytest.mark.parametrize("seed", range(3))
 def test_in_simulation_a_steady_load_settles(seed):
     moves = [2, *sizes(Job(replace(SHORT, seed=seed, steps=150, growth=1, first_tokens=2000, staleness=seed)).run())]
-    directions = [after > before for before, after in pairwise(moves)]
-    assert sum(one != other for one, other in pairwise(directions)) <= 1 and len(directions) <= 3
+    assert turns(moves) <= 1 and len(moves) <= 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_in_simulation_it_costs_little_more_than_the_best_fixed_fleet(seed):
     workload = drawn(seed)
-    assert Job(workload).run().device_seconds <= 1.1 * best_fixed(workload)[1]
+    job = Job(workload).run()
+    assert job.device_seconds <= 1.1 * best_fixed(workload)[1]
+    assert turns([workload.first_servers, *sizes(job)]) <= 3

@@ -16,6 +16,8 @@ _MIN_SECONDS, _SETTLED_BATCHES = 20, 6
 _MIN_SAVING, _DOUBT = 0.01, 0.25
 # A change of direction needs a settled measurement, this many start-ups of a server since the last, and this saving.
 _HOLD_STARTUPS, _MIN_SAVING_TO_TURN = 3, 0.03
+# Two sizes may each look better from the other. So going straight back waits this many batches, unless it saves this.
+_HOLD_BATCHES, _CLEAR_SAVING = 40, 0.15
 # A fleet that has grown by this factor must have brought a token's time down to this share.
 _TELLING_GROWTH, _LEAST_GAIN = 1.5, 0.9
 _NOTABLE_WAIT = 0.05  # of a step
@@ -146,7 +148,10 @@ class _Review:
             return False
         if state.previous_replicas is None or (best > state.replicas) == (state.replicas > state.previous_replicas):
             return True
-        held_until = (state.last_scale_time or 0) + _HOLD_STARTUPS * state.startup_seconds
+        hold = _HOLD_STARTUPS * state.startup_seconds
+        if best == state.previous_replicas and saving < _CLEAR_SAVING:
+            hold = max(hold, math.ceil(_HOLD_BATCHES * self.load.seconds))
+        held_until = (state.last_scale_time or 0) + hold
         return saving >= _MIN_SAVING_TO_TURN and self._settled and self.turn.reached(held_until)
 
     def _why_no_more(self) -> Cause | None:

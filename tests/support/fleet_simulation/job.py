@@ -32,7 +32,7 @@ class Job:
         self._spec = parse_spec(
             {
                 "algorithm": {"name": "grpo", "samplesPerPrompt": SAMPLES, "maxStaleness": workload.staleness},
-                "allocation": f"vllm.d{workload.first_servers}m{workload.devices_each}p1+d{workload.trainer_devices}m1p1",
+                "allocation": f"vllm.d{workload.first_servers}m{workload.devices_each}+d{workload.trainer_devices}",
                 "trainer": {"devicesPerPod": workload.trainer_devices},
                 "generation": sizing,
                 "batchSize": workload.groups,
