@@ -150,7 +150,7 @@ def turns(sizes):
 
 def test_in_simulation_it_follows_completions_that_lengthen():
     workload = replace(SHORT, groups=64, first_servers=1)
-    assert sizes(Job(workload).run())[-1] >= 4
+    assert Job(workload).run().status.replicas > Job(replace(workload, growth=1)).run().status.replicas
 
 
 @pytest.mark.parametrize("slow", [{"reward_seconds": 60, "reward_concurrency": 4}, {"turns": 4, "tool_seconds": 400}])

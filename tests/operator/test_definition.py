@@ -103,6 +103,18 @@ def test_only_what_can_change_during_a_run_may_be_updated(team):
             team.change("fixed", **change)
 
 
+def test_autoscale_can_be_added_and_changed_but_not_made_invalid(team):
+    team.submit("elastic", allocation="hf.d2m1p1+d1m1p1")
+    team.change("elastic", generation={"autoscale": {"maxReplicas": 4}})
+    team.change("elastic", generation={"autoscale": {"minReplicas": 4}})
+    with pytest.raises(Refused, match="is less than minReplicas"):
+        team.change("elastic", generation={"autoscale": {"maxReplicas": 3}})
+    team.change("elastic", generation={"autoscale": None})
+    team.submit("rigid")
+    with pytest.raises(Refused, match="needs generation servers"):
+        team.change("rigid", generation={"autoscale": {"maxReplicas": 4}})
+
+
 def test_a_job_with_no_servers_cannot_be_broken_by_scaling(api_server, team):
     team.submit("shared")
     result = api_server.kubectl("scale", "rljob/shared", "--replicas=2", "-n", team.namespace, check=False)
