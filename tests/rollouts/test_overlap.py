@@ -86,7 +86,9 @@ def test_a_version_is_uploaded_and_the_next_batch_is_dealt_while_a_step_trains(t
     put, deal = StoredVersions.put, dealer.deal
     monkeypatch.setattr(StoredVersions, "put", upload_after_the_next_step_began)
     monkeypatch.setattr(dealer, "deal", deal_and_note)
-    result = run_job(overlapping_spec(tmp_path, "hf.d1+d2", generation={"weightSync": "storage"}), tmp_path)
+    spec = overlapping_spec(tmp_path, "hf.d1+d2", generation={"weightSync": "storage"})
+    spec["models"]["actor"]["optimizer"]["learningRate"] = 1e-9  # a new whole version would wait for the upload
+    result = run_job(spec, tmp_path)
     assert [(tmp_path / f"dealt-{rank}").read_text() for rank in range(2)] == ["maaa"] * 2
     assert [line["staleness"] for line in result.metrics] == [
         max(
