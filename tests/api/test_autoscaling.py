@@ -149,7 +149,8 @@ def turns(sizes):
 
 
 def test_in_simulation_it_follows_completions_that_lengthen():
-    workload = replace(SHORT, groups=64, first_servers=1)
+    # Attention makes generating grow faster than training does.
+    workload = replace(SHORT, first_tokens=300, growth=12, cached_seconds=3e-7)
     assert Job(workload).run().status.replicas > Job(replace(workload, growth=1)).run().status.replicas
 
 

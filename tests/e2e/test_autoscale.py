@@ -42,7 +42,7 @@ def test_a_fleet_grows_and_shrinks_by_itself(tiny_team, tmp_path):
     output = job.download(tmp_path)
     steps = metric(output, "step")
     assert steps == list(range(1, len(steps) + 1))
-    assert [servers for servers, _ in groupby(metric(output, "fleet/servers"))] == [1, 2, 1]
+    assert [servers for servers, _ in groupby(metric(output, "fleet/servers"))][:3] == [1, 2, 1]  # then suspended
     assert max(metric(output, "staleness")) <= 1
     samples_of_each_row = Counter((line["epoch"], line["row"]) for line in read_lines(output / "samples.jsonl"))
     assert len(samples_of_each_row) == BATCH_SIZE * len(steps)
