@@ -30,9 +30,11 @@ from rljob_worker.core.batch import Batch
 from rljob_worker.core.records import Tokens
 from rljob_worker.engines.base import Engine, EngineConfig
 from rljob_worker.engines.create import create_engine
+from rljob_worker.replicas.export import Exporter
 from rljob_worker.replicas.served import served_actor
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.collector import Collector
+from tests.support.tiny import tiny_tokenizer
 
 WIDE = {
     "model_type": "llama",
@@ -88,9 +90,10 @@ def update(engine: Engine, tokens: int, sequences: int) -> None:
         raise RuntimeError("training gave a gradient that is not finite")
 
 
-def stream(engine: Engine) -> None:
-    if not all([weight.isfinite().all() for _, weight in engine.weights()]):  # noqa: C419 (every rank must drain it)
-        raise RuntimeError("training gave weights that are not finite")
+def export(engine: Engine, folder: Path, allocation: str, ranks: Ranks) -> None:
+    exporter = Exporter(spec_of(folder, allocation), folder, tiny_tokenizer(), (), print, ranks)
+    with tempfile.TemporaryDirectory() as name:
+        exporter.write(Path(name) if ranks.is_first else None, engine.pieces)
 
 
 def publish(engine: Engine, folder: Path, allocation: str, backend: str, ranks: Ranks) -> None:
@@ -112,7 +115,7 @@ def weights_peak(folder: Path, allocation: str, ranks: Ranks) -> float:
     engine = engine_of(folder, allocation, ranks)
     for _ in range(2):
         update(engine, SHORT, 4)
-    stream(engine)
+    export(engine, folder, allocation, ranks)
     return (resident_bytes("VmHWM") - before) / MIB
 
 
@@ -177,7 +180,7 @@ def experts_peaks(folder: Path, allocation: str, ranks: Ranks) -> dict[str, tupl
         with phase(f"streaming to {backend}"):
             publish(engine, folder, allocation, backend, ranks)
     with phase("exporting"):
-        stream(engine)
+        export(engine, folder, allocation, ranks)
     return peaks
 
 

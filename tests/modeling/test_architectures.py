@@ -83,7 +83,7 @@ def test_the_export_loads_whole_under_the_inputs_names(folder, tmp_path):
     engine = Case().engine(Ranks(), folder)
     train(engine, step_groups()[0])
     spec = RLJobSpec.model_validate(SFT | {"models": {"actor": {"path": str(folder)}}})
-    Exporter(spec, folder, tiny_tokenizer(), (), pytest.fail).write(tmp_path, engine.weights())
+    Exporter(spec, folder, tiny_tokenizer(), (), pytest.fail, Ranks()).write(tmp_path, engine.pieces)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
 
     assert not any(report.values())

@@ -10,9 +10,15 @@ from safetensors.torch import load_file, save_file
 
 from rljob_worker.modeling.loading import load_tokenizer, named_weights
 from rljob_worker.replicas.export import Exporter
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.weights.pieces import Piece
 from tests.algorithms.toy import weights_in
+from tests.engines import cases
+from tests.engines.cases import Case
+from tests.engines.test_conformance import BFLOAT16
 from tests.support import vision
 from tests.support.jobs import run_job, start_job, write_rows
+from tests.support.ranks import run_ranks
 from tests.support.runs.specs import GRPO, SFT, hold_before, release
 from tests.support.servers.running import server_spec
 from tests.support.tiny import CHAT_TEMPLATE, EOS, VOCABULARY, plain_model, tiny_model, tiny_tokenizer
@@ -110,8 +116,9 @@ def test_a_vision_tower_is_kept_even_if_the_input_is_gone_by_the_end(folder):
 def test_a_model_that_saw_images_comes_out_whole_with_its_processor(tmp_path, kind):
     source, trained = (vision.tiny_vision_model(tmp_path / str(seed), kind, seed) for seed in range(2))
     (result := tmp_path / "result").mkdir()
-    exporter = Exporter(server_spec(), source, load_tokenizer(source), (), pytest.fail, sees_images=True)
-    exporter.write(result, named_weights(vision.plain_vision_model(trained)))
+    exporter = Exporter(server_spec(), source, load_tokenizer(source), (), pytest.fail, Ranks(), sees_images=True)
+    pieces = [[Piece.of(*each)] for each in named_weights(vision.plain_vision_model(trained))]
+    exporter.write(result, lambda cuts, exact: iter(pieces))
 
     torch.testing.assert_close(weights_in(result), weights_in(trained), rtol=0, atol=0)
     _, found = transformers.AutoModelForImageTextToText.from_pretrained(result, output_loading_info=True)
@@ -200,3 +207,34 @@ def test_whatever_a_job_makes_of_a_model_with_a_vision_tower_loads_whole(folder,
     result = train(folder, GRPO if job == "grpo" else SFT, fields=fields, **actor)
     _, found = kind.from_pretrained(result.folder / "model", output_loading_info=True)
     assert not found["missing_keys"] and not found["unexpected_keys"]
+
+
+def export_on(ranks, case, source, result):
+    engine = case.engine(ranks, source)
+    cases.train(engine, cases.step_groups()[0])
+    spec = server_spec(models={"actor": {"path": str(source)}})
+    Exporter(spec, source, load_tokenizer(source), (), pytest.fail, ranks).write(
+        result if ranks.is_first else None, engine.pieces
+    )
+    return {name: weight.clone() for name, weight in engine.weights()}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(**BFLOAT16),
+        Case("fsdp", "d2e2", "qwen3_moe", **BFLOAT16),
+        pytest.param(Case("fsdp", "d2e2", "granitemoe"), marks=pytest.mark.slow),
+        pytest.param(Case("fsdp", "d2m2p2", **BFLOAT16), marks=pytest.mark.slow),
+        pytest.param(Case("deepspeed", "d2", **BFLOAT16), marks=pytest.mark.slow),
+        pytest.param(Case("megatron", "d2e2", "qwen3_moe", **BFLOAT16), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_the_ranks_pieces_add_up_to_the_unrounded_weights(tmp_path, case):
+    cases.require(case.backend)
+    source = tiny_model(tmp_path / "input", case.architecture, **cases.SIZES.get(case.architecture, {}))
+    (result := tmp_path / "result").mkdir()
+    expected = run_ranks(case.layout.devices, export_on, case, source, result)[0]
+    found = dict(named_weights(transformers.AutoModelForCausalLM.from_pretrained(result)))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -67,10 +67,11 @@ class Engine(Protocol):
         With `adapters_apart`, an adapter may instead follow its layer's weight, as `LAYER.down` and `LAYER.up`.
         """
 
-    def pieces(self, cuts: Mapping[str, int], merged: bool = True) -> Iterator[list[Piece]]:
+    def pieces(self, cuts: Mapping[str, int], merged: bool = True, exact: bool = False) -> Iterator[list[Piece]]:
         """For each of `weights()`, what this rank holds of it. Ranks' pieces are either the same or do not overlap.
 
         A weight in `cuts` is cut along at most that many of its first dimensions, and gathered along the others.
+        Unless they are `exact`, they may be the rounded copies that the model computes with.
         """
 
     @property

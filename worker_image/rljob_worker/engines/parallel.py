@@ -135,11 +135,16 @@ class ParallelEngine(ABC):
             self._config.on_progress()
             yield name, weight
 
-    def pieces(self, cuts: Mapping[str, int], merged: bool = True) -> Iterator[list[Piece]]:
+    def pieces(self, cuts: Mapping[str, int], merged: bool = True, exact: bool = False) -> Iterator[list[Piece]]:
         self._bring_back()
+        trained = set(self._trained_names())
         for name, owner in self._owners.items():
             self._config.on_progress()
-            yield self._own_pieces(name, cuts.get(name), merged) if owner == self._grid.index("pipeline") else []
+            own = self._own_pieces(name, cuts.get(name), merged) if owner == self._grid.index("pipeline") else []
+            dtype = self._blueprint.tensors[name].dtype
+            if exact and name in trained and any(piece.values.dtype != dtype for piece in own):
+                own = [Piece.of(name, self._read(name, "weight"))]
+            yield [piece._replace(values=piece.values.to(dtype)) for piece in own] if exact else own
 
     @property
     def adapted(self) -> Collection[str]:

@@ -3,13 +3,10 @@
 import logging
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
@@ -24,8 +21,6 @@ from rljob_worker.weights.files import CONFIG
 log = logging.getLogger(__name__)
 
 _STAGING = ".staging-"
-
-WriteModel = Callable[[Path, Iterable[tuple[str, Tensor]]], None]
 
 
 class OutputFolder:
@@ -90,18 +85,17 @@ class OutputFolder:
             if (staging / name).exists():
                 self._publish(staging, name)
 
-    def export(self, name: str, weights: Iterable[tuple[str, Tensor]], write: WriteModel | None) -> None:
-        """A collective. Only rank 0 needs `write`."""
+    def export(self, name: str, write: Callable[[Path | None], None]) -> None:
+        """A collective, as `write` is. Only rank 0 gives it a folder."""
         self._reporter.progress(f"writing {name}")
         if self._ownership:
-            assert write
             with self.local_file(name) as target:
                 target.mkdir()
-                write(target, self._with_progress(weights))
+                write(target)
                 self._ownership.check()
             log.info("wrote %s/%s", self.store.location, name)
         else:
-            deque(weights, maxlen=0)  # gathering them takes every rank
+            write(None)
         self._ranks.barrier()
 
     def finish(self) -> None:
@@ -120,11 +114,6 @@ class OutputFolder:
         if spec.rehearsal:
             self.store.write(REHEARSAL, f"{REHEARSAL_NOTE}\n".encode())
         return ownership
-
-    def _with_progress(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for entry in weights:
-            self._reporter.progress()
-            yield entry
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:

@@ -1,14 +1,12 @@
 """Writes the trained actor as the model that went in: its tensors under its names, its config and its other files."""
 
 import json
-from collections.abc import Callable, Collection, Iterable
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from rljob_api.model_fit import check_stop_tokens, unreachable_tokens
 from rljob_api.spec import RLJobSpec
@@ -17,8 +15,11 @@ from rljob_worker.engines.stored import StoredTensors
 from rljob_worker.modeling.loading import is_classifier, load_config, model_class, with_head
 from rljob_worker.modeling.outputs import Head
 from rljob_worker.replicas.stored_form import StoredForm, shapes_as_transformers_saves
+from rljob_worker.runtime.ranks import Ranks
+from rljob_worker.weights.collector import Collector
 from rljob_worker.weights.files import CODE_FILES, GENERATION_CONFIG, PROCESSOR_FILES
-from rljob_worker.weights.shards import write_shards
+from rljob_worker.weights.inventory import Inventory
+from rljob_worker.weights.pieces import Piece
 
 
 class Exporter:
@@ -31,11 +32,12 @@ class Exporter:
         tokenizer: Any,
         end_tokens: Collection[int],
         warn: Callable[[str], None],
+        ranks: Ranks,
         sees_images: bool = False,
     ) -> None:
         actor = spec.models.actor
         head: Head = "score" if spec.algorithm.name == "rewardModel" else "language"
-        self._tokenizer, self._warn = tokenizer, warn
+        self._tokenizer, self._warn, self._ranks = tokenizer, warn, ranks
         config = with_head(load_config(folder, actor.trust_remote_code), head)
         self._model = empty_model(config, model_class(head, sees_images), actor.trust_remote_code)
 
@@ -49,11 +51,12 @@ class Exporter:
         # With another head it is another class, which has no place for the old head or for what that one left aside.
         same_class = is_classifier(config) == (head == "score")
         # Such as a vision tower. Copies, since a mapped file can change.
-        self._untrained = {key: stored.read(key).clone() for key in self._form.names.unused if stored and same_class}
+        unused = self._form.names.unused if same_class and ranks.is_first else ()
+        self._untrained = {key: stored.read(key).clone() for key in unused if stored}
         self._config = config if stored else self._model.config
         if not (stored and same_class and config.architectures):
             self._config.architectures = [type(self._model).__name__]
-        if stored:
+        if stored and ranks.is_first:
             self._check_ties(stored)
 
         patterns = [GENERATION_CONFIG, PROCESSOR_FILES, *([CODE_FILES] if getattr(config, "auto_map", None) else [])]
@@ -66,18 +69,26 @@ class Exporter:
             # transformers' `stop_strings` would make every `generate` fail that is not given the tokenizer.
             warn("spec.sampling.stop: the result does not stop at these by itself. Pass them when you generate.")
 
-    def write(self, target: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """`weights` is an engine's stream."""
-        stream = iter(weights)
-        first = next(stream)
+    def write(self, target: Path | None, pieces: Callable[..., Iterator[list[Piece]]]) -> None:
+        """A collective, in which only the first rank has a target. `pieces` is an engine's."""
+        cuts = self._form.cuts()
+
+        def as_stored() -> Iterator[list[Piece]]:
+            yield from self._form.convert_pieces(pieces(cuts, exact=True))
+            yield [Piece.of(*each) for each in self._untrained.items()]
+
+        collector = Collector(as_stored, None, self._ranks, remembers=False)
+        collector.write_whole(target)
+        if target is None:
+            return
         # The config may still name the original's type, and loading in that would round the training away.
         for config in (self._config, self._config.get_text_config()):
-            config.dtype = first[1].dtype
+            config.dtype = collector.first_type
         for name, content in self._files.items():
             (target / name).write_bytes(content)
         self._tokenizer.save_pretrained(target)
         self._config.save_pretrained(target)
-        write_shards(chain(self._form.convert(chain([first], stream)), self._untrained.items()), target)
+        Inventory.of(target).write(target)
 
     def _check_ties(self, stored: StoredTensors) -> None:
         for first, *others in self._form.names.plain.values():

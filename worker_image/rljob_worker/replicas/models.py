@@ -121,9 +121,6 @@ class Models:
     def actor(self) -> Engine:
         return self._loaded["actor"].engine
 
-    def actor_weights(self, adapters_apart: bool = False) -> Iterator[tuple[str, Tensor]]:
-        return self.actor.weights(adapters_apart)
-
     def _model(self, call: Call) -> LoadedModel:
         if call not in self._by_call:
             raise UserError(f"spec.algorithm.calls: the algorithm makes the call {call}. Add it to this list.")

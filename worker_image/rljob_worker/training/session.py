@@ -1,5 +1,6 @@
 """Builds a trainer rank's parts from the spec, cheapest checks first, and hands them to the loop."""
 
+from collections.abc import Collection
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -86,13 +87,14 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             feed = SampleFeed(context, rollouts, scoring, replay, dealer)
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
 
-        write_model = None
-        if ranks.is_first and spec.algorithm.trains:
-            end_tokens = sampling.stop_token_ids if plan.generation else _end_tokens(spec, data.train, tokenizer)
-            write_model = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn, data.has_images).write
+        if spec.algorithm.trains:
+            end_tokens: Collection[int] = sampling.stop_token_ids
+            if ranks.is_first and not plan.generation:
+                end_tokens = _end_tokens(spec, data.train, tokenizer)
+            exporter = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn, ranks, data.has_images)
 
         def export(name: str) -> None:
-            output.export(name, models.actor_weights(), write_model)
+            output.export(name, lambda target: exporter.write(target, models.actor.pieces))
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))

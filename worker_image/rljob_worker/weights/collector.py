@@ -26,6 +26,8 @@ _TYPE_NAMES = {
     torch.float16: "F16",
     torch.float32: "F32",
     torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
     torch.bool: "BOOL",
     torch.uint8: "U8",
     torch.int8: "I8",
@@ -44,7 +46,7 @@ class _Round:
 class Collector:
     """Every call is a collective, in which only the first rank has a folder."""
 
-    def __init__(self, pieces: Pieces, dtype: torch.dtype, ranks: Ranks, remembers: bool = True) -> None:
+    def __init__(self, pieces: Pieces, dtype: torch.dtype | None, ranks: Ranks, remembers: bool = True) -> None:
         """To make differences it `remembers` its share of the last version, in host memory."""
         self._pieces, self._dtype, self._ranks, self._remembers = pieces, dtype, ranks, remembers
         self._last: dict[Box, np.ndarray] = {}
@@ -55,6 +57,11 @@ class Collector:
     @property
     def nbytes(self) -> int:
         return sum(form.nbytes for form in self._forms.values())
+
+    @property
+    def first_type(self) -> torch.dtype:
+        first = next(iter(self._forms.values())).dtype
+        return next(dtype for dtype, name in _TYPE_NAMES.items() if name == first)
 
     def write_whole(self, folder: Path | None) -> None:
         self._last.clear()
