@@ -92,6 +92,13 @@ def plan_as_text(
     lines = [f"{job.name}: {job.spec.algorithm.name} on {_count(total, 'device')}{rehearsal}", ""]
     lines += _options(options[:_OPTIONS_LISTED]) if options else []
     lines += [*table([("POD", "DEVICES", "RUNS"), *_pods(plan)]), ""]
+    if plan.generation and (limits := plan.generation.autoscaling):
+        most = plan.trainer_devices + limits.most * plan.generation.devices_each
+        start = _count(plan.generation_replicas, "server")
+        lines += [
+            f"The fleet starts with {start} and keeps {limits.fewest} to {limits.most}: {most} devices at most.",
+            "",
+        ]
     lines += [*table([("MODEL", "LAYOUT", "BACKEND", "CALLS", "WEIGHTS"), *_models(job, plan)]), ""]
     return "\n".join(lines + _sizes(job, sizing) + warned).rstrip()
 

@@ -48,6 +48,7 @@ class Recipe(NamedTuple):
 
 
 SFT = ("algorithm={name: sft}", "rewards=[]")
+STALE = ("algorithm.maxStaleness=1",)
 KL = "algorithm.klCoefficient=0.001"
 LORA = (KL, "models.actor.lora.rank=32")
 # For the recipes that fit only because they keep the optimizer in host memory.
@@ -144,6 +145,26 @@ def test_longer_completions_get_more_of_the_devices(plan):
     assert 0 < short < long < 12
 
 
+def test_the_first_fleet_is_within_the_limits_of_autoscale(plan):
+    job = "Qwen2.5-0.5B", *auto(8), *STALE, "sampling.maxNewTokens=8192", "generation.autoscale={maxReplicas: 2}"
+    chosen = plan(*job)
+    assert chosen["generationReplicas"] <= 2 and chosen["trainerDevices"] + chosen["generationDevices"] == 8
+    assert "and keeps 1 to 2: " in plan(*job, as_json=False)
+
+
+def test_a_trainer_may_be_smaller_than_a_machine_among_many(plan):
+    assert plan("Qwen2.5-0.5B", *auto(16), "models.actor.backend=hf")["allocation"].endswith("+d1m1p1")
+
+
+def test_a_device_too_many_is_left_unused(plan):
+    assert plan("Qwen3-30B-A3B", *auto(17), *SFT)["trainerDevices"] == 16
+
+
+def test_a_written_micro_batch_that_keeps_all_from_fitting_is_named(plan):
+    with pytest.raises(ManifestError, match=r"with no maxTokensPerMicroBatch, lora, a lower data\.maxTokens or"):
+        plan("Qwen2.5-0.5B", *auto(1), "maxTokensPerMicroBatch=4000000", *SFT)
+
+
 def test_the_profiles_name_gives_the_hardware(plan):
     a100, h200 = (plan("Qwen2-7B", *auto(8), f"profile={name}")["options"][0] for name in ("eu-a100", "h200"))
     assert (a100["hardware"], h200["hardware"]) == ("A100 with 80 GiB", "H200 with 140 GiB")
@@ -163,7 +184,9 @@ def test_without_the_models_config_the_choice_is_left_to_the_job(plan):
     ("overrides", "message"),
     [
         (["allocation=auto"], "spec.devices: allocation: auto needs it"),
-        (["devices=4"], "spec.devices: the allocation already says how many"),
+        (["devices=4"], "spec.devices: only allocation: auto takes it"),
+        (["devices=4", "allocation=Auto"], "this is `Auto`"),
+        ([*auto(4), *STALE, "generation.autoscale={minReplicas: 4, maxReplicas: 8}"], "starts with 4 to 8 servers"),
         ([*auto(1), "algorithm.maxStaleness=1"], "needs a generation server beside its trainer. Set 2"),
         ([*auto(4), "generation.replicas=2"], "auto chooses the number of servers"),
         ([*auto(4), "generation.autoscale={maxReplicas: 2}"], "auto may choose none"),

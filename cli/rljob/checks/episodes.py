@@ -77,7 +77,7 @@ def as_text(line: dict[str, Any]) -> str:
 def _on_one_device(spec: RLJobSpec) -> RLJobSpec:
     if not spec.algorithm.generates:
         raise ManifestError(f"spec.algorithm.name: {spec.algorithm.name} samples nothing. Use `rljob data`.")
-    fields = spec.model_copy(update={"allocation": "d1m1p1", "batch_size": 1}).as_written()
+    fields = spec.model_copy(update={"allocation": "d1m1p1", "devices": None, "batch_size": 1}).as_written()
     algorithm = {key: value for key, value in fields["algorithm"].items() if key not in ("maxStaleness", "miniBatches")}
     return RLJobSpec.model_validate(fields | {"algorithm": algorithm, "generation": {}, "trainer": {}})
 

@@ -1,6 +1,7 @@
 """`rljob plan`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +39,8 @@ def plan(
     manifest = load_manifest(file, overrides or ())
     for job in manifest.jobs:
         hardware = find_hardware(job.spec, gpu, device_memory)
+        if job.spec.allocation == AUTO and sys.stderr.isatty():
+            print(f"{job.name}: searching, which for hundreds of devices can take minutes...", file=sys.stderr)
         options = search_allocations(manifest, job.spec, model_config, hardware) if job.spec.allocation == AUTO else []
         job = job.model_copy(update={"spec": with_choice(job.spec, options[0].choice if options else None)})
         job_plan = make_plan(job.spec)

@@ -39,20 +39,37 @@ class Option:
 def find_options(spec: RLJobSpec, configs: Mapping[str, Config], hardware: Hardware) -> list[Option]:
     """The quickest first. `configs` holds each replica's config.json, by its name in the spec's provisional plan."""
     assert spec.devices
-    # It changes the fleet later on. The search sizes the one that the job starts with.
-    fixed = spec.generation.model_copy(update={"autoscale": None})
-    search = _Search(spec.model_copy(update={"generation": fixed}), configs, hardware)
-    if options := sorted(search.options(spec.devices), key=lambda option: sum(option.seconds.values())):
-        return options
+    search = _Search(spec, configs, hardware)
+    # A few devices beyond whole machines can leave only slow layouts.
+    counts = dict.fromkeys(filter(None, (spec.devices, spec.devices - spec.devices % search.per_machine)))
+    if options := [option for count in counts for option in search.options(count)]:
+        return sorted(options, key=lambda option: sum(option.seconds.values()))
     search.raise_unless_any_was_valid()
     nothing = f"spec.devices: no allocation of {spec.devices} fits in the memory of each {hardware}."
-    less = "Less is needed with lora, a lower data.maxTokens or sampling.maxNewTokens, or a smaller model."
     enough = search.fewest_devices(spec.devices)
-    raise ManifestError(f"{nothing} {f'{enough} devices would fit' if enough else 'More would not help'}. {less}")
+    more = f"{enough} devices would fit" + (", counting whole machines" if (enough or 0) > search.per_machine else "")
+    raise ManifestError(f"{nothing} {more if enough else 'More would not help'}. {_ways_to_need_less(spec)}")
+
+
+def _ways_to_need_less(spec: RLJobSpec) -> str:
+    actor = spec.models.actor
+    keeps_activations = "activation_checkpointing" in actor.model_fields_set and not actor.activation_checkpointing
+    ways = {
+        "no maxTokensPerMicroBatch": spec.max_tokens_per_micro_batch,
+        "activationCheckpointing": keeps_activations,
+        "lora": not actor.lora,
+        "a lower data.maxTokens": True,
+        "a lower sampling.maxNewTokens": spec.algorithm.generates,
+    }
+    return f"Less is needed with {', '.join(way for way, applies in ways.items() if applies)} or a smaller model."
 
 
 class _Search:
     def __init__(self, spec: RLJobSpec, configs: Mapping[str, Config], hardware: Hardware) -> None:
+        # The search sizes the fleet that the job starts with.
+        limits = spec.generation.autoscale
+        self._fleets = range(limits.min_replicas, limits.max_replicas + 1) if limits else range(MAX_DEVICES + 1)
+        spec = spec.model_copy(update={"generation": spec.generation.model_copy(update={"autoscale": None})})
         self._spec, self._configs, self._hardware = spec, configs, hardware
         self._sizes: dict[str, Dimensions] = {}
         self._refusals: list[ManifestError] = []
@@ -72,17 +89,19 @@ class _Search:
         # Only the rows tell whether there are images, so a model that could be shown some is taken to be.
         shows = plan.replicas[0].backend not in ("deepspeed", "megatron")
         self._may_see_images = shows and not (spec.agent or spec.data.ignore_images or is_blind(configs["actor"]))
-        self._per_machine = spec.trainer.devices_per_pod or DEVICES_PER_MACHINE
+        self.per_machine = spec.trainer.devices_per_pod or DEVICES_PER_MACHINE
         actor = spec.models.actor
         written = "activation_checkpointing" in actor.model_fields_set
         self._checkpointing = (actor.activation_checkpointing,) if written else (False, True)
-        self._budgets = (spec.max_tokens_per_micro_batch,) if spec.max_tokens_per_micro_batch else memory.BUDGETS
+        is_free = hardware.gpu_bytes and not spec.max_tokens_per_micro_batch
+        self._budgets = memory.BUDGETS if is_free else (memory.token_budget(spec, on_gpu=False),)
 
     def options(self, devices: int) -> Iterator[Option]:
         for trainers in self._trainer_sizes(devices):
             servers = devices - trainers
             generators = [Layout((servers or trainers) // m, m) for m in self._tensor_sizes(servers or trainers)]
-            for layout in self._quickest_layouts(trainers, decoupled=servers > 0):
+            generators = [each for each in generators if each.data in self._fleets]
+            for layout in self._quickest_layouts(trainers, decoupled=servers > 0) if generators else ():
                 for generator in generators if self._spec.algorithm.generates else [None]:
                     if option := self._best_settings(self._written(layout, generator, servers > 0)):
                         yield option
@@ -91,6 +110,11 @@ class _Search:
         """Then memory is not what is wrong."""
         if self._refusals and not self._any_valid:
             raise self._refusals[0]
+        if not self._any_valid:
+            raise ManifestError(
+                f"spec.generation.autoscale: no split of {self._spec.devices} devices starts with {self._fleets[0]} to "
+                f"{self._fleets[-1]} servers. Widen those limits, or change spec.devices."
+            )
 
     def fewest_devices(self, too_few: int) -> int | None:
         """In whole machines, beyond the first."""
@@ -98,7 +122,7 @@ class _Search:
         def fits(devices: int) -> bool:
             return any(self.options(devices))
 
-        unit = self._per_machine
+        unit = self.per_machine
         if few := next(filter(fits, range(too_few + 1, unit + 1)), None):
             return few
         low = max(too_few // unit, 1)
@@ -112,14 +136,15 @@ class _Search:
         return high * unit
 
     def _trainer_sizes(self, devices: int) -> list[int]:
-        """All devices, which generation then shares, or those that servers leave, in whole machines if several."""
+        """All devices, which generation then shares, or those that servers leave: whole machines, or part of one."""
         shared = [] if needs_servers(self._spec) else [devices]
-        unit = self._per_machine if devices >= 2 * self._per_machine else 1
+        unit = self.per_machine if devices >= 2 * self.per_machine else 1
         step = unit * -(-devices // (unit * _MOST_SPLITS))
-        return shared + list(range(step, devices, step) if self._spec.algorithm.generates else ())
+        small = (size for size in divisors(unit) if size < step)
+        return shared + ([*small, *range(step, devices, step)] if self._spec.algorithm.generates else [])
 
     def _tensor_sizes(self, devices: int) -> list[int]:
-        return [size for size in divisors(devices) if size <= (self._per_machine if self._splittable else 1)]
+        return [size for size in divisors(devices) if size <= (self.per_machine if self._splittable else 1)]
 
     def _layouts(self, devices: int) -> Iterator[Layout]:
         if not self._splittable:
@@ -131,7 +156,7 @@ class _Search:
                 continue
             shards = devices // (tensor * pipeline)
             for context, expert in itertools.product(self._tensor_sizes(shards), divisors(experts)):
-                if shards % expert == 0 and context * tensor <= self._per_machine:
+                if shards % expert == 0 and context * tensor <= self.per_machine:
                     yield Layout(shards // context, tensor, pipeline, context, expert)
 
     def _quickest_layouts(self, devices: int, decoupled: bool) -> list[Layout]:

@@ -82,7 +82,10 @@ class RLJobSpec(PodSettings):
     def _check_automatic_allocation(self) -> Self:
         if self.allocation != AUTO:
             if self.devices:
-                raise FieldError("devices", "the allocation already says how many. Remove it, or set allocation: auto.")
+                problem = (
+                    f"only allocation: auto takes it, and this is `{self.allocation:.40}`. Remove it, or write auto."
+                )
+                raise FieldError("devices", problem)
             return self
         if not self.devices:
             raise FieldError("devices", "allocation: auto needs it. Say how many devices the job may take.")
