@@ -1,6 +1,7 @@
 """The chart, installed with the images that the tests built."""
 
 import json
+from pathlib import Path
 
 from tests.support.cluster.client import Cluster
 from tests.support.cluster.images import ROOT
@@ -10,8 +11,16 @@ MODEL_CACHE = "model-cache"
 
 
 class Release:
-    def __init__(self, cluster: Cluster, namespace: str, operator_image: str, worker_image: str) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        namespace: str,
+        operator_image: str,
+        worker_image: str,
+        chart: Path = ROOT / "charts/rljob",
+    ) -> None:
         self.cluster, self.namespace, self.worker_image = cluster, namespace, worker_image
+        self.operator_image, self._chart = operator_image, chart
         self._values = {
             "operator": {"image": _image(operator_image)},
             "worker": {
@@ -45,7 +54,7 @@ class Release:
     def _helm(self, verb: str, *options: str) -> None:
         # The CRD outlives a release, so an earlier run's may be there.
         fixed = ("-n", self.namespace, "--values=-", "--take-ownership", "--wait", "--timeout=9m")
-        self.cluster.helm(verb, NAME, ROOT / "charts/rljob", *fixed, *options, input=json.dumps(self._values))
+        self.cluster.helm(verb, NAME, self._chart, *fixed, *options, input=json.dumps(self._values))
 
 
 def _image(image: str) -> dict[str, str]:

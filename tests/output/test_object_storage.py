@@ -1,8 +1,6 @@
 """An output folder in S3, on a real SeaweedFS server."""
 
-import json
 import os
-import subprocess
 from contextlib import suppress
 
 import fsspec
@@ -12,10 +10,9 @@ from s3fs import S3FileSystem
 from rljob_api.errors import UserError
 from rljob_worker.output.store import Store
 from rljob_worker.weights.transfer import StoredVersions
-from tests.support.cluster.processes import DIE_WITH_PARENT, free_ports
-from tests.support.cluster.programs import program
 from tests.support.cluster.waiting import wait_for
 from tests.support.jobs import Result, run_job, start_job
+from tests.support.object_storage import running_s3
 from tests.support.runs.specs import SFT, TWO_PODS, assert_same_run, checkpoints_of, hold_before, release
 
 pytestmark = pytest.mark.slow
@@ -23,35 +20,13 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", autouse=True)
 def bucket(tmp_path_factory):
-    data = tmp_path_factory.mktemp("seaweedfs")
-    identity = {
-        "name": "test",
-        "credentials": [{"accessKey": "tester", "secretKey": "for-tests"}],
-        "actions": ["Admin"],
-    }
-    (data / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    flags = ports | {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": data, "s3.config": data / "s3.json"}
-    flags |= {"s3": "true", "s3.port.iceberg": 0, "master.telemetry": "false", "master.peers": "none"}
-    flags |= {"master.volumeSizeLimitMB": 64, "volume.max": 32, "volume.minFreeSpace": "10MiB"}
-    command = [*DIE_WITH_PARENT, program("weed"), "server", *(f"-{flag}={value}" for flag, value in flags.items())]
-    with (
-        pytest.MonkeyPatch.context() as patch,
-        (data / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=data, stdout=log, stderr=log) as server,
-    ):
+    with pytest.MonkeyPatch.context() as patch, running_s3(tmp_path_factory.mktemp("seaweedfs")) as variables:
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             patch.delenv(name)
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{ports['s3.port']}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "tester")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "for-tests")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        try:
-            wait_for(make_bucket, "SeaweedFS", timeout=300)
-            yield
-        finally:
-            server.kill()
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        wait_for(make_bucket, "SeaweedFS", timeout=300)
+        yield
 
 
 def make_bucket():

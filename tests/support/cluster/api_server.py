@@ -1,7 +1,6 @@
 """A real control plane without a node: etcd, the API server and the controller manager."""
 
 import base64
-import ipaddress
 import secrets
 import ssl
 import urllib.request
@@ -12,9 +11,9 @@ from pathlib import Path
 import yaml
 
 from tests.support.cluster.client import Cluster
+from tests.support.cluster.network import SERVICE_RANGE, with_port
 from tests.support.cluster.processes import Servers, free_ports
 
-SERVICE_RANGE = "203.0.113.0/24"
 # Without a kubelet, these would remove the pods that a test has bound to an imagined node.
 _NODE_CONTROLLERS = ("pod-garbage-collector", "node-lifecycle", "taint-eviction")
 
@@ -35,7 +34,7 @@ class ApiServer(Cluster):
         self._has_node = node_address is not None
         self._address = node_address or "127.0.0.1"
         self._port, self._etcd_port, self._etcd_peer_port = free_ports(3)
-        self.url = f"https://{self._address}:{self._port}"
+        self.url = f"https://{with_port(self._address, self._port)}"
 
     def __enter__(self) -> "ApiServer":
         try:
@@ -106,7 +105,7 @@ class ApiServer(Cluster):
         import trustme  # a bare GPU machine runs tests without it
 
         authority = trustme.CA()
-        service_address = str(ipaddress.ip_network(SERVICE_RANGE)[1])
+        service_address = str(SERVICE_RANGE[1])
         leaf = authority.issue_cert(
             self._address, service_address, "kubernetes.default.svc", common_name="kube-apiserver"
         )

@@ -1,4 +1,4 @@
-"""A real one-node cluster that runs pods, without a container engine or an image registry.
+"""A real cluster of one node or several that runs pods, without a container engine or an image registry.
 
 `python -m tests.support.cluster.node FOLDER` keeps one up until it is interrupted.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 from tests.support.cluster import node_init
 from tests.support.cluster.client import Cluster, run
 from tests.support.cluster.images import ROOT
+from tests.support.cluster.network import BRIDGE
 from tests.support.cluster.processes import DIE_WITH_PARENT
 from tests.support.cluster.programs import program, unavailable
 from tests.support.cluster.waiting import wait_for
@@ -29,10 +30,33 @@ _SPARE_VOLUMES = 8
 class Node(Cluster):
     """The running node whose state and logs are in `folder`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        pid = (folder / "pid").read_text()
-        super().__init__(folder / "kubeconfig", enter=["nsenter", f"--target={pid}", "--net"])
+    def __init__(self, folder: Path, number: int = 0, first: "Node | None" = None) -> None:
+        self.folder, self.name, self._first = folder, node_init.name_of(number), first or self
+        self.pid = int((folder / "pid").read_text())
+        super().__init__(self._first.folder / "kubeconfig", enter=["nsenter", f"--target={self._first.pid}", "--net"])
+
+    @contextmanager
+    def cut_off(self) -> Iterator[None]:
+        """Its pods run on, and keep their volumes. Not for the first node."""
+        self.run("ip", "link", "set", self.name, "nomaster")
+        try:
+            yield
+        finally:
+            self.run("ip", "link", "set", self.name, "master", BRIDGE)
+
+    @contextmanager
+    def short_of_disk(self) -> Iterator[None]:
+        """Not for the first node."""
+        inside, ballast = ("nsenter", f"--target={self.pid}", "--mount"), f"{node_init.KUBELET_FOLDER}/ballast"
+        run(*inside, "fallocate", f"--length={node_init.DISK_BYTES * 85 // 100}", ballast)
+        try:
+            yield
+        finally:
+            run(*inside, "rm", ballast)
+
+    def vanish(self) -> None:
+        """All its processes end at once, and nobody is told."""
+        os.kill(self.pid, signal.SIGKILL)
 
     def load(self, image: str) -> None:
         """Hand the node an image that buildah built."""
@@ -66,8 +90,8 @@ class Node(Cluster):
 
 
 @contextmanager
-def running_node(folder: Path) -> Iterator[Node]:
-    """Start a node in a new folder. Afterwards only the logs remain."""
+def running_node(folder: Path, number: int = 0, first: Node | None = None) -> Iterator[Node]:
+    """Start a cluster's first node, or one of three more, in a new folder. Afterwards only the logs remain."""
     if reason := _obstacle():
         unavailable(f"this machine cannot run a node: {reason}; see docs/testing.md")
     for name in _FETCHED:  # There is no network inside.
@@ -75,9 +99,10 @@ def running_node(folder: Path) -> Iterator[Node]:
     folder.mkdir(mode=0o700)
     cgroups = [] if node_init.has_unified_cgroups() else ["--cgroup"]
     unshare = ["unshare", *_NAMESPACES, *cgroups, "--fork", "--kill-child", "--mount-proc"]
+    arguments = folder, str(number), first.folder if first else folder
     with (folder / "init.log").open("wb") as log:
         outer = subprocess.Popen(
-            [*DIE_WITH_PARENT, *unshare, sys.executable, "-m", node_init.__name__, folder],
+            [*DIE_WITH_PARENT, *unshare, sys.executable, "-m", node_init.__name__, *arguments],
             cwd=ROOT,
             env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")},
             stdin=subprocess.DEVNULL,
@@ -85,15 +110,25 @@ def running_node(folder: Path) -> Iterator[Node]:
             stderr=log,
         )
     try:
+        if first:
+            _link(first, node_init.name_of(number), outer.pid)
         wait_for(lambda: (folder / "ready").exists() or outer.poll() is not None, "the node", 600)
         if outer.poll() is not None:
             raise RuntimeError(f"the node did not start:\n{(folder / 'init.log').read_text()}")
         (folder / "pid").write_text(str(outer.pid))
-        yield Node(folder)
+        yield Node(folder, number, first)
     finally:
         outer.kill()
         outer.wait()
+        if first:
+            first.run("ip", "link", "delete", node_init.name_of(number), check=False)
+            first.kubectl("delete", "node", node_init.name_of(number), "--ignore-not-found")
         _clean_up(folder)
+
+
+def _link(first: Node, name: str, pid: int) -> None:
+    wait_for(lambda: not Path(f"/proc/{pid}/ns/net").samefile("/proc/self/ns/net"), "the node's network")
+    first.run("ip", "link", "add", name, "master", BRIDGE, "up", "type", "veth", "peer", "name", BRIDGE, "netns", pid)
 
 
 def _obstacle() -> str | None:

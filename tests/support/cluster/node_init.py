@@ -1,4 +1,4 @@
-"""The first process of a one-node cluster. `Node` starts it, as root, in namespaces of its own.
+"""The first process of a node. `running_node` starts it, as root, in namespaces of its own.
 
 The network has no route out, the host's kernel settings stay as they are, and when this process
 ends the kernel ends all the others.
@@ -14,11 +14,14 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.support.cluster.api_server import SERVICE_RANGE, ApiServer
-from tests.support.cluster.client import run
+from tests.support.cluster.api_server import ApiServer
+from tests.support.cluster.client import Cluster, run
+from tests.support.cluster.network import BRIDGE, IPV6, POD_RANGE, POD_RANGES, address_of, link_commands
+from tests.support.cluster.processes import Servers
+from tests.support.cluster.waiting import wait_for
 
-ADDRESS = "192.0.2.1"
-POD_RANGE = "198.51.100.0/24"
+KUBELET_FOLDER = "/var/lib/kubelet"
+DISK_BYTES = 512 << 20  # of each node but the first
 CGROUPS = Path("/sys/fs/cgroup")
 BUSYBOX = Path("/bin/busybox")
 CNI_PLUGINS = Path("/usr/lib/cni")
@@ -29,7 +32,7 @@ _PRIVATE_FOLDERS = (
     "/run/containerd",
     "/run/netns",
     "/var/lib/cni",
-    "/var/lib/kubelet",
+    KUBELET_FOLDER,
     "/var/log/containers",
     "/var/log/pods",
 )
@@ -47,19 +50,29 @@ def ctr(folder: Path) -> list[str]:
     return ["ctr", f"--address={folder}/containerd.sock", "--namespace=k8s.io"]
 
 
-def main(folder: Path) -> None:
-    socket.sethostname("node")
+def name_of(number: int) -> str:
+    return f"node-{number}" if number else "node"
+
+
+def main(folder: Path, number: int, first_folder: Path) -> None:
+    socket.sethostname(name_of(number))
     _isolate_files(folder)
     _make_cgroup(cgroup_name(folder))
-    _make_network()
-    with ApiServer(folder, node_address=ADDRESS) as api:
-        _start_runtime(api)
-        _start_kubernetes(api)
-        taints = ("get", "node", "node", "-ojsonpath={.metadata.name}{.spec.taints}")
-        api.servers.wait_for(lambda: api.kubectl(*taints, check=False).stdout == "node", "the node to take pods")
-        (folder / "ready").touch()
-        while True:  # Orphaned container processes are ours to reap.
-            os.wait()
+    _make_network(number)
+    cluster, servers = Cluster(first_folder / "kubeconfig"), Servers(folder)
+    if number:
+        # A small disk of its own, which a test can fill.
+        run("mount", "-t", "tmpfs", "-o", f"size={DISK_BYTES}", "tmpfs", KUBELET_FOLDER)
+    else:
+        servers = ApiServer(folder, node_address=address_of(0)).__enter__().servers
+        _start_cluster_services(servers, cluster.kubeconfig, folder)
+    _start_runtime(servers, folder, number)
+    _start_kubelet(servers, folder, number, first_folder)
+    taints = ("get", "node", name_of(number), "-ojsonpath={.metadata.name}{.spec.taints}")
+    servers.wait_for(lambda: cluster.kubectl(*taints, check=False).stdout == name_of(number), "the node to take pods")
+    (folder / "ready").touch()
+    while True:  # Orphaned container processes are ours to reap.
+        os.wait()
 
 
 def _isolate_files(folder: Path) -> None:
@@ -91,27 +104,32 @@ def _make_cgroup(name: str) -> None:
         (CGROUPS / "cpuset" / name / setting).write_text((CGROUPS / "cpuset" / setting).read_text())
 
 
-def _make_network() -> None:
-    commands = f"""
-        link set lo up
-        link add node0 type veth peer name nowhere
-        link set nowhere up
-        link set node0 up
-        address add {ADDRESS}/24 dev node0
-        route add {SERVICE_RANGE} dev node0
-    """
-    run("ip", "-batch", "-", input=commands.strip())
-    for setting in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):
+def _make_network(number: int) -> None:
+    family = ("ipv6/conf/all/forwarding", "bridge/bridge-nf-call-ip6tables")
+    for setting in family if IPV6 else ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):
         Path("/proc/sys/net", setting).write_text("1")
+    if IPV6:  # or each address could be used only after a second
+        Path("/proc/sys/net/ipv6/conf/default/accept_dad").write_text("0")
+    if number:
+        wait_for(lambda: run("ip", "link", "show", BRIDGE, check=False).returncode == 0, "the node's link")
+    else:
+        # A bridge is down while it has no port, and takes its lowest port's address unless it has its own.
+        links = f"""
+            link add {BRIDGE} address 02:00:00:00:00:01 type bridge
+            link add port master {BRIDGE} up type veth peer name nowhere
+            link set nowhere up
+        """
+        run("ip", "-batch", "-", input=links.strip())
+    run("ip", "-batch", "-", input=link_commands(number))
 
 
-def _start_runtime(api: ApiServer) -> None:
-    folder = api.folder
+def _start_runtime(servers: Servers, folder: Path, number: int) -> None:
+    everywhere = {"dst": "::/0" if IPV6 else "0.0.0.0/0"}
     bridge = {
         "type": "bridge",
         "isGateway": True,
         "hairpinMode": True,
-        "ipam": {"type": "host-local", "subnet": POD_RANGE, "routes": [{"dst": "0.0.0.0/0"}]},
+        "ipam": {"type": "host-local", "subnet": str(POD_RANGES[number]), "routes": [everywhere]},
     }
     (folder / "cni").mkdir()
     (folder / "cni/pods.conflist").write_text(json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": [bridge]}))
@@ -127,8 +145,8 @@ def _start_runtime(api: ApiServer) -> None:
         disable_hugetlb_controller = true
         cni = {{ bin_dir = "{CNI_PLUGINS}", conf_dir = "{folder}/cni" }}
     """)
-    api.servers.start("containerd", config=folder / "containerd.toml")
-    api.servers.wait_for((folder / "containerd.sock").exists, "containerd")
+    servers.start("containerd", config=folder / "containerd.toml")
+    servers.wait_for((folder / "containerd.sock").exists, "containerd")
     (folder / "pause.tar").write_bytes(_pause_image())
     run(*ctr(folder), "images", "import", folder / "pause.tar")
 
@@ -157,17 +175,17 @@ def _tar(files: dict[str, bytes]) -> bytes:
     return buffer.getvalue()
 
 
-def _start_kubernetes(api: ApiServer) -> None:
-    folder, kubeconfig = api.folder, api.kubeconfig
+def _start_kubelet(servers: Servers, folder: Path, number: int, first_folder: Path) -> None:
+    kubeconfig = first_folder / "kubeconfig"
     kubelet = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
         "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": f"unix://{folder}/containerd.sock",
-        "authentication": {"x509": {"clientCAFile": str(api.ca_file)}},
+        "authentication": {"x509": {"clientCAFile": str(first_folder / "ca.crt")}},
         "authorization": {"mode": "AlwaysAllow"},
         "cgroupDriver": "cgroupfs",
         "cgroupRoot": f"/{cgroup_name(folder)}",
-        "clusterDNS": [ADDRESS],
+        "clusterDNS": [address_of(0)],
         "clusterDomain": "cluster.local",
         "resolvConf": "",
         "oomScoreAdj": 0,
@@ -175,29 +193,32 @@ def _start_kubernetes(api: ApiServer) -> None:
         "volumePluginDir": f"{folder}/volume-plugins",
         # The host's disk may be nearly full, and a collected image could not be pulled again.
         "imageGCHighThresholdPercent": 100,
-        "evictionHard": {"memory.available": "100Mi"},
+        "evictionHard": {"memory.available": "100Mi"} | ({"nodefs.available": "20%"} if number else {}),
+        "evictionPressureTransitionPeriod": "5s",
     }
     (folder / "kubelet.json").write_text(json.dumps(kubelet))
-    (folder / "Corefile").write_text(f"""
-        .:53 {{
-            bind {ADDRESS}
-            kubernetes cluster.local in-addr.arpa ip6.arpa {{
-                kubeconfig {kubeconfig} test
-            }}
-        }}
-    """)
-    start = api.servers.start
-    start("kube-scheduler", kubeconfig=kubeconfig, leader_elect="false", secure_port=0)
-    start("kubelet", kubeconfig=kubeconfig, config=folder / "kubelet.json", node_ip=ADDRESS)
-    start(
+    servers.start("kubelet", kubeconfig=kubeconfig, config=folder / "kubelet.json", node_ip=address_of(number))
+    servers.start(
         "kube-proxy",
         kubeconfig=kubeconfig,
         cluster_cidr=POD_RANGE,
         oom_score_adj=0,
         conntrack_max_per_core=0,
     )
-    start("coredns", conf=folder / "Corefile")
+
+
+def _start_cluster_services(servers: Servers, kubeconfig: Path, folder: Path) -> None:
+    (folder / "Corefile").write_text(f"""
+        .:53 {{
+            bind {address_of(0)}
+            kubernetes cluster.local in-addr.arpa ip6.arpa {{
+                kubeconfig {kubeconfig} test
+            }}
+        }}
+    """)
+    servers.start("kube-scheduler", kubeconfig=kubeconfig, leader_elect="false", secure_port=0)
+    servers.start("coredns", conf=folder / "Corefile")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

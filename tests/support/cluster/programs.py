@@ -45,14 +45,14 @@ def program(name: str, package: str | None = None) -> str:
         return found
     package = package or _PACKAGES.get(name, name)
     try:
-        return str(_fetch(package) / "bin" / name)
+        return str(fetch_package(package) / "bin" / name)
     except Exception as error:  # rattler's errors share no base class
         return shutil.which(name) or unavailable(
             f"{name} is not on the PATH, and conda-forge did not give {package}: {error}"
         )
 
 
-def _fetch(package: str) -> Path:
+def fetch_package(package: str) -> Path:
     prefix = CACHE / "programs" / package.replace(" ", "-").rstrip(".*")
     prefix.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(prefix / ".lock"):
