@@ -42,9 +42,9 @@ def test_one_pod_chooses_and_the_next_attempt_runs_its_choice(team):
 
 
 def test_the_chosen_pods_need_shared_storage_like_any_others(team):
-    team.start("unshared", "trainer-0-0", **AUTO)
-    end(team, "unshared-trainer-0-0", "done", choice=CHOICE)
-    team.until("unshared", phase="Failed", reason="SharedStorageNeeded")
+    team.start("chosen-unshared", "trainer-0-0", **AUTO)
+    end(team, "chosen-unshared-trainer-0-0", "done", choice=CHOICE)
+    team.until("chosen-unshared", phase="Failed", reason="SharedStorageNeeded")
 
 
 def test_a_restart_with_a_smaller_micro_batch_is_no_failure_but_one_with_the_same_is(team):

@@ -89,9 +89,16 @@ class Collector:
             for place, pieces in enumerate(self._small_pieces()):
                 waiting |= {piece.box: piece for piece in pieces if piece.box in own}
                 while rounds and rounds[-1].after == place:
-                    changes = list(pool.map(self._change, [waiting.pop(box) for box in rounds.pop().own]))
+                    due = [self._on_host(waiting.pop(box)) for box in rounds.pop().own]
+                    changes = list(pool.map(self._change, due))
                     for of_one_rank in self._ranks.gather(changes):
                         yield from of_one_rank
+
+    def _on_host(self, piece: Piece) -> Piece:
+        """Only this thread uses the GPU. A CPU's pieces are cast by the others."""
+        if piece.values.is_cpu:
+            return piece
+        return piece._replace(values=piece.values.detach().to(served_type(piece.name, piece.values, self._dtype)).cpu())
 
     def _change(self, piece: Piece) -> Change:
         box, new = piece.box, as_integers(piece.values, served_type(piece.name, piece.values, self._dtype))
