@@ -4,6 +4,7 @@ import pytest
 
 from tests.e2e import tiny_jobs
 from tests.e2e.release import Release
+from tests.e2e.several_nodes import bucket, nodes  # noqa: F401 (fixtures)
 from tests.e2e.sites import chosen_site
 from tests.e2e.team import RESTRICTED, Team
 from tests.support.cluster.images import ROOT

@@ -22,3 +22,9 @@ def dawdle(step):
     deadline = time.monotonic() + 15
     while time.monotonic() < deadline and DAWDLE.exists() and not HURRY.exists():
         time.sleep(0.1)
+
+
+def plod(step):
+    """For a job that must last for hours."""
+    if not HURRY.exists():
+        time.sleep(3)
