@@ -72,7 +72,7 @@ class _Search:
         spec = spec.model_copy(update={"generation": spec.generation.model_copy(update={"autoscale": None})})
         self._spec, self._configs, self._hardware = spec, configs, hardware
         self._sizes: dict[str, Dimensions] = {}
-        self._refusals: list[ManifestError] = []
+        self._first_refusal: ManifestError | None = None
         self._any_valid = False
         plan = make_plan(spec)
         for replica in plan.replicas:
@@ -108,10 +108,8 @@ class _Search:
 
     def raise_unless_any_was_valid(self) -> None:
         """Then memory is not what is wrong."""
-        if self._refusals and not self._any_valid:
-            raise self._refusals[0]
         if not self._any_valid:
-            raise ManifestError(
+            raise self._first_refusal or ManifestError(
                 f"spec.generation.autoscale: no split of {self._spec.devices} devices starts with {self._fleets[0]} to "
                 f"{self._fleets[-1]} servers. Widen those limits, or change spec.devices."
             )
@@ -206,7 +204,7 @@ class _Search:
             if self._may_see_images:
                 check_image_layouts(plan if generates else replace(plan, generation=None), "a row")
         except ManifestError as error:
-            self._refusals.append(error)
+            self._first_refusal = self._first_refusal or error
             return None
         self._any_valid = True
         return plan if generates else replace(plan, generation=None)

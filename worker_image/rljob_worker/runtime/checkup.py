@@ -4,14 +4,13 @@ import logging
 import os
 import re
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from rljob_api.protocol import Checkup
+from rljob_worker.runtime.devices import least_seconds
 from rljob_worker.runtime.ranks import TIMEOUT, Ranks
 from rljob_worker.runtime.reporting import DeviceFault, Reporter
 
@@ -55,7 +54,7 @@ def check_ranks(ranks: Ranks, ranks_per_pod: int, nccl_log: Path | None, reporte
     reporter.progress("checking the devices and the network")
     kind = ranks.device.type
     matrix = torch.ones(2 * [_MATRIX_WIDTH[kind]], device=ranks.device)
-    slow = slow_pods(ranks.all_gather(_least_seconds(lambda: (matrix @ matrix)[0, 0].item())), ranks_per_pod)
+    slow = slow_pods(ranks.all_gather(least_seconds(lambda: (matrix @ matrix)[0, 0].item(), _TIMINGS)), ranks_per_pod)
     rate, library = _all_reduce_rate(ranks), "NCCL" if kind == "cuda" else "Gloo"
     network = nccl_network(nccl_log.read_text(errors="replace")) if nccl_log and nccl_log.exists() else None
     several_pods = ranks.size > ranks_per_pod
@@ -88,15 +87,6 @@ def _all_reduce_rate(ranks: Ranks) -> float:
         dist.all_reduce(values, group=group)
         values[0].item()
 
-    seconds = _least_seconds(reduce)
+    seconds = least_seconds(reduce, _TIMINGS)
     dist.destroy_process_group(group)
     return 2 * size * (ranks.size - 1) / ranks.size / seconds
-
-
-def _least_seconds(work: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(_TIMINGS):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)

@@ -1,12 +1,12 @@
 """How many operations a second a device can do: the denominator of the metric `mfu`."""
 
-import time
 from functools import cache
 
 import torch
 
 from rljob_api.hardware import find_gpu
 from rljob_worker.modeling.cpu.products import product
+from rljob_worker.runtime.devices import least_seconds
 
 
 @cache
@@ -20,9 +20,4 @@ def peak_operations(device: torch.device) -> float:
 
 
 def _measured(matrix: torch.Tensor) -> float:
-    seconds = []
-    for _ in range(4):
-        start = time.perf_counter()
-        product(matrix, matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * len(matrix) ** 3 / min(seconds)
+    return 2 * len(matrix) ** 3 / least_seconds(lambda: product(matrix, matrix)[0, 0].item(), 4)

@@ -24,14 +24,10 @@ def write_shards(
     shard_bytes: int = SHARD_BYTES,
 ) -> Inventory:
     """`dtype` applies to floating-point tensors. The inventory also covers the files that the folder already has."""
-    return save_shards(fill_shards(weights, dtype, shard_bytes), folder)
-
-
-def save_shards(shards: Iterable[dict[str, Tensor]], folder: Path) -> Inventory:
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     total_size = 0
-    for number, shard in enumerate(shards, start=1):
+    for number, shard in enumerate(_fill_shards(weights, dtype, shard_bytes), start=1):
         name = shard_name(number)
         save_file(shard, folder / name, metadata={"format": "pt"})
         weight_map.update(dict.fromkeys(shard, name))
@@ -75,8 +71,8 @@ def _tensors(paths: list[Path]) -> Iterator[tuple[str, Tensor]]:
                 yield name, shard.get_tensor(name)
 
 
-def fill_shards(
-    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype | None, shard_bytes: int = SHARD_BYTES
+def _fill_shards(
+    weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype | None, shard_bytes: int
 ) -> Iterator[dict[str, Tensor]]:
     """Copies in host memory."""
     shard: dict[str, Tensor] = {}
