@@ -72,12 +72,6 @@ def drained(node):
     node.kubectl("uncordon", node.name)
 
 
-@contextmanager
-def vanished(node):
-    node.vanish()
-    yield
-
-
 def until_usable(node):
     wait_for(lambda: not node.get("node", node.name)["spec"].get("taints"), node.name, PATIENCE_SECONDS, interval=1)
 

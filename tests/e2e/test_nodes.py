@@ -1,7 +1,7 @@
 """Jobs on three nodes, which are drained, run short of disk, are cut off and vanish."""
 
 from tests.e2e.marks import SLOW
-from tests.e2e.several_nodes import apart, assert_same_training, drained, nodes_of, until_usable, vanished
+from tests.e2e.several_nodes import apart, assert_same_training, drained, nodes_of, until_usable
 from tests.e2e.team import step_of
 from tests.e2e.tiny_jobs import LINGER, tiny_job
 from tests.support.cluster.node import Node
@@ -53,7 +53,7 @@ def test_a_job_on_several_nodes_survives_whatever_befalls_one(nodes, bucket, tin
     tiny_team.kubectl("delete", "rljob", undisturbed.name, "--cascade=foreground")
 
     job = tiny_team.submit(tiny_job("spread", "grpo", hooks=LINGER, **settings, **spread))
-    for fault, counts in ((drained, 0), (Node.short_of_disk, 0), (Node.cut_off, 1), (vanished, 1)):
+    for fault, counts in ((drained, 0), (Node.short_of_disk, 0), (Node.cut_off, 1), (Node.vanished, 1)):
         job.until("both servers", lambda status: status["readyReplicas"] == 2)
         before = job.trains_on()
         assert len(nodes_of(job, "trainer")) == len(nodes_of(job, "generation")) == 2
@@ -62,8 +62,7 @@ def test_a_job_on_several_nodes_survives_whatever_befalls_one(nodes, bucket, tin
             job.until("a restart", lambda status, before=before: status["restarts"] > before["restarts"])
             assert job.trains_on()["failures"] == before["failures"] + counts, fault
             assert node.name not in nodes_of(job, "trainer")
-        if fault is not vanished:
-            until_usable(node)
+        until_usable(node)
 
     job.hurry()
     job.succeeds()

@@ -27,4 +27,4 @@ def dawdle(step):
 def plod(step):
     """For a job that must last for hours."""
     if not HURRY.exists():
-        time.sleep(3)
+        time.sleep(4)

@@ -30,10 +30,16 @@ _SPARE_VOLUMES = 8
 class Node(Cluster):
     """The running node whose state and logs are in `folder`."""
 
-    def __init__(self, folder: Path, number: int = 0, first: "Node | None" = None) -> None:
+    def __init__(
+        self, folder: Path, number: int = 0, first: "Node | None" = None, machine: "_Machine | None" = None
+    ) -> None:
         self.folder, self.name, self._first = folder, node_init.name_of(number), first or self
-        self.pid = int((folder / "pid").read_text())
+        self._machine = machine
         super().__init__(self._first.folder / "kubeconfig", enter=["nsenter", f"--target={self._first.pid}", "--net"])
+
+    @property
+    def pid(self) -> int:
+        return int((self.folder / "pid").read_text())
 
     @contextmanager
     def cut_off(self) -> Iterator[None]:
@@ -54,9 +60,13 @@ class Node(Cluster):
         finally:
             run(*inside, "rm", ballast)
 
-    def vanish(self) -> None:
-        """All its processes end at once, and nobody is told."""
-        os.kill(self.pid, signal.SIGKILL)
+    @contextmanager
+    def vanished(self) -> Iterator[None]:
+        """All its processes end at once, and nobody is told. It boots again with its images. Not for the first node."""
+        assert self._machine
+        self._machine.stop()
+        yield
+        self._machine.start()
 
     def load(self, image: str) -> None:
         """Hand the node an image that buildah built."""
@@ -89,6 +99,46 @@ class Node(Cluster):
         }
 
 
+class _Machine:
+    """The namespaces and processes of a node."""
+
+    def __init__(self, folder: Path, number: int, first: Node | None) -> None:
+        self._folder, self._number, self._first = folder, number, first
+
+    def start(self) -> None:
+        folder, first = self._folder, self._first
+        cgroups = [] if node_init.has_unified_cgroups() else ["--cgroup"]
+        unshare = ["unshare", *_NAMESPACES, *cgroups, "--fork", "--kill-child", "--mount-proc"]
+        arguments = folder, str(self._number), first.folder if first else folder
+        with (folder / "init.log").open("ab") as log:
+            self._outer = outer = subprocess.Popen(
+                [*DIE_WITH_PARENT, *unshare, sys.executable, "-m", node_init.__name__, *arguments],
+                cwd=ROOT,
+                env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        if first:
+            _link(first, node_init.name_of(self._number), outer.pid)
+        wait_for(lambda: (folder / "ready").exists() or outer.poll() is not None, "the node", 600)
+        if outer.poll() is not None:
+            raise RuntimeError(f"the node did not start:\n{(folder / 'init.log').read_text()}")
+        (folder / "pid").write_text(str(outer.pid))
+
+    def stop(self) -> None:
+        """As a loss of power does."""
+        self._outer.kill()
+        self._outer.wait()
+        if self._first:
+            self._first.run("ip", "link", "delete", node_init.name_of(self._number), check=False)
+        groups = f"*/{node_init.cgroup_name(self._folder)}*"
+        remove = ("find", node_init.CGROUPS, "-depth", "-type", "d", "-path", groups, "-delete")
+        # A group can go only when its last process has.
+        wait_for(lambda: run(*remove, check=False).returncode == 0, "the node's pods to end")
+        run("rm", "-rf", *(self._folder / name for name in ("ready", "containerd.sock", "cni", "root/run")))
+
+
 @contextmanager
 def running_node(folder: Path, number: int = 0, first: Node | None = None) -> Iterator[Node]:
     """Start a cluster's first node, or one of three more, in a new folder. Afterwards only the logs remain."""
@@ -97,33 +147,17 @@ def running_node(folder: Path, number: int = 0, first: Node | None = None) -> It
     for name in _FETCHED:  # There is no network inside.
         program(name)
     folder.mkdir(mode=0o700)
-    cgroups = [] if node_init.has_unified_cgroups() else ["--cgroup"]
-    unshare = ["unshare", *_NAMESPACES, *cgroups, "--fork", "--kill-child", "--mount-proc"]
-    arguments = folder, str(number), first.folder if first else folder
-    with (folder / "init.log").open("wb") as log:
-        outer = subprocess.Popen(
-            [*DIE_WITH_PARENT, *unshare, sys.executable, "-m", node_init.__name__, *arguments],
-            cwd=ROOT,
-            env={k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
+    machine = _Machine(folder, number, first)
     try:
-        if first:
-            _link(first, node_init.name_of(number), outer.pid)
-        wait_for(lambda: (folder / "ready").exists() or outer.poll() is not None, "the node", 600)
-        if outer.poll() is not None:
-            raise RuntimeError(f"the node did not start:\n{(folder / 'init.log').read_text()}")
-        (folder / "pid").write_text(str(outer.pid))
-        yield Node(folder, number, first)
+        machine.start()
+        yield Node(folder, number, first, machine)
     finally:
-        outer.kill()
-        outer.wait()
+        machine.stop()
         if first:
-            first.run("ip", "link", "delete", node_init.name_of(number), check=False)
             first.kubectl("delete", "node", node_init.name_of(number), "--ignore-not-found")
-        _clean_up(folder)
+        for path in folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path)
 
 
 def _link(first: Node, name: str, pid: int) -> None:
@@ -148,16 +182,6 @@ def _obstacle() -> str | None:
         if off := ({"cpu", "cpuset", "hugetlb", "io", "memory", "pids"} & offered) - enabled:
             return f"enable {', '.join(sorted(off))} in {node_init.CGROUPS}/cgroup.subtree_control"
     return None
-
-
-def _clean_up(folder: Path) -> None:
-    groups = f"*/{node_init.cgroup_name(folder)}*"
-    remove = ("find", node_init.CGROUPS, "-depth", "-type", "d", "-path", groups, "-delete")
-    # A group can go only when its last process has.
-    wait_for(lambda: run(*remove, check=False).returncode == 0, "the node's pods to end")
-    for path in folder.iterdir():
-        if path.is_dir():
-            shutil.rmtree(path)
 
 
 if __name__ == "__main__":
