@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from pydantic.alias_generators import to_camel
 
 from rljob_api.auto.choice import Choice
-from rljob_api.status import Needs
+from rljob_api.status import Edit, Needs
 
 WorkerRole = Literal["trainer", "generation"]
 
@@ -19,6 +19,7 @@ LOG_FORMAT_VARIABLE = "RLJOB_LOG_FORMAT"  # optional; `json` makes each log line
 
 MAX_REPLY_BYTES = 1 << 20  # of the routes that report; a list that would be longer is cut short
 MAX_OUTCOME_BYTES = 4096
+MAX_EDITS = 64  # in a report and in the status; job.json has all
 DEVICE_FAULT = "DeviceFault"  # an Outcome's reason that blames the node
 
 HTTP_PORT = 8000
@@ -105,6 +106,7 @@ class Report(Message):
     # These come last, since the end of a pod's last words may be cut off.
     metrics: dict[str, float] = {}  # the last step's
     warnings: list[str] = []
+    edits: list[Edit] | None = None  # oldest first; None until training has begun, or where they did not fit
 
 
 class Ending(StrEnum):

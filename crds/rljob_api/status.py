@@ -50,7 +50,7 @@ class _Part(BaseModel):
 
 
 class Condition(_Part):
-    type: str = Field(description="Complete, Failed, Suspended, Reconciling, Stalled or ServersReady.")
+    type: str = Field(description="Complete, Failed, Suspended, Reconciling, Stalled, ServersReady or EditRefused.")
     status: Literal["True", "False"] = Field(description="Whether it holds.")
     reason: str = Field(description="Why, as one CamelCase word.")
     message: str = Field("", description="Why, as a sentence.")
@@ -140,6 +140,22 @@ class PinnedChoice(Choice):
     first_attempt: int = Field(0, description="The first attempt that runs with it. Those before only chose it.")
 
 
+class Edit(_Part):
+    step: int = Field(description="The first step with the new value.")
+    field: str = Field(description="The setting, such as spec.steps.")
+    was: int | float | None = Field(None, description="Its value before. Left out: it had none.")
+    now: int | float | None = Field(None, description="Its value from that step on. Left out: it has none.")
+
+    def __str__(self) -> str:
+        was, now = ("unset" if value is None else value for value in (self.was, self.now))
+        return f"{self.field.removeprefix('spec.')}: {was} to {now}"
+
+
+class Steering(_Part):
+    generation: int = Field(1, description="The generation of the spec that brought these values.")
+    values: dict[str, int | float] = Field({}, description="By field, those that are not the default.")
+
+
 class JobStatus(_Part):
     phase: Phase = Field(Phase.PENDING, description="Where the job is in its life.")
     reason: str = Field("", description="Why it is in this phase, as one CamelCase word.")
@@ -168,6 +184,8 @@ class JobStatus(_Part):
     avoided_nodes: list[AvoidedNode] = Field([], description="Nodes that failed or were slow. Suspending clears it.")
     network: str | None = Field(None, description="What joins the trainer's ranks, and how fast it was at their start.")
     pinned: Pinned | None = Field(None, description="What was fixed at the first start.")
+    steering: Steering | None = Field(None, description="The changeable training settings, as last accepted.")
+    edits: list[Edit] = Field([], description="The last changes of those settings that the trainer has made.")
 
     @property
     def finished(self) -> bool:
