@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rljob_api.errors import ManifestError
+from rljob_api.errors import ManifestError, suggest
 from rljob_api.kubeyaml import load_documents
-from rljob_api.overrides import apply_override
+from rljob_api.overrides import apply_overrides
 from rljob_api.spec.job import API_VERSION, GROUP, KIND, RLJob
 from rljob_api.validation import parse_job
 
@@ -25,6 +25,13 @@ class Manifest:
         """The other objects of one kind, by name."""
         return {other["metadata"]["name"]: other for other in self.others if other["kind"] == kind}
 
+    def chosen(self, name: str | None) -> tuple[RLJob, ...]:
+        """The job that `--job` names, or else all."""
+        names = [job.name for job in self.jobs]
+        if name is not None and name not in names:
+            raise ManifestError(f"--job: the file holds no RLJob named `{name}`. {suggest(name, names)}")
+        return tuple(job for job in self.jobs if name in (None, job.name))
+
     def only_job(self) -> RLJob:
         if len(self.jobs) > 1:
             names = ", ".join(job.name for job in self.jobs)
@@ -33,13 +40,13 @@ class Manifest:
 
 
 def load_manifest(path: Path, overrides: Sequence[str] = ()) -> Manifest:
-    """`overrides` are `path=value` settings, applied to every RLJob in the file before it is checked."""
+    """`overrides` are `path=value` settings, applied before the check: to every RLJob, or to `job:` alone."""
     try:
         documents = _objects(load_documents(_read_text(path)))
         found = [document for document in documents if _is_meant_as_job(document)]
         if not found:
             raise ManifestError(f"holds no RLJob. Start one with `apiVersion: {API_VERSION}` and `kind: {KIND}`.")
-        jobs = tuple(_parse(document, overrides, several=len(found) > 1) for document in found)
+        jobs = tuple(_parse(document, several=len(found) > 1) for document in apply_overrides(found, overrides))
         others = tuple(_check_other(document) for document in documents if not _is_meant_as_job(document))
     except ManifestError as error:
         raise ManifestError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
@@ -77,12 +84,10 @@ def _is_meant_as_job(document: dict[str, Any]) -> bool:
     return str(document.get("kind")).lower() == KIND.lower() or str(document.get("apiVersion")).startswith(GROUP)
 
 
-def _parse(document: dict[str, Any], overrides: Sequence[str], several: bool) -> RLJob:
+def _parse(document: dict[str, Any], several: bool) -> RLJob:
     for field, value in (("apiVersion", API_VERSION), ("kind", KIND)):
         if not document.get(field):
             raise ManifestError(f"{field}: is required. Add `{field}: {value}`.")
-    for override in overrides:
-        document = apply_override(document, override)
     try:
         return parse_job(document)
     except ManifestError as error:

@@ -1,12 +1,44 @@
-"""`--set path=value`."""
+"""`--set path=value`, and `--set job:path=value` for one job of several."""
 
 import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from rljob_api.errors import ManifestError
+from rljob_api.errors import ManifestError, suggest
 from rljob_api.kubeyaml import load_documents
 
 _PATH = re.compile(r"[^.\[\]=]+(\.[^.\[\]=]+|\[[0-9]{1,9}\])*")
+_JOB = re.compile(r"([a-z][-a-z0-9]*):(?=[^=]+=)")
+
+
+def split_job(override: str, names: Collection[str]) -> tuple[str | None, str]:
+    """The one of a file's jobs that it is for, if it names one, and the `path=value`."""
+    if not (named := _JOB.match(override)):
+        return None, override
+    if named[1] not in names:
+        raise ManifestError(f"--set {override}: there is no RLJob named `{named[1]}`. {suggest(named[1], names)}")
+    return named[1], override[named.end() :]
+
+
+def apply_overrides(documents: list[dict[str, Any]], overrides: Iterable[str]) -> list[dict[str, Any]]:
+    """Jobs go by the names that they were written with, whatever an override makes of those."""
+    names = list(map(written_name, documents))
+    for job, override in (split_job(each, names) for each in overrides):
+        pairs = zip(names, documents, strict=True)
+        documents = [apply_override(each, override) if job in (None, name) else each for name, each in pairs]
+    return documents
+
+
+def written_name(document: dict[str, Any]) -> str:
+    metadata = document["metadata"] if isinstance(document.get("metadata"), dict) else {}
+    return str(metadata.get("name") or metadata.get("generateName") or "").rstrip("-")
+
+
+def read_value(text: str) -> Any:
+    try:
+        return next(iter(load_documents(text)), None)
+    except ManifestError:
+        return text  # not YAML, such as the allocation `*:d2`
 
 
 def apply_override(document: dict[str, Any], override: str) -> dict[str, Any]:
@@ -17,11 +49,7 @@ def apply_override(document: dict[str, Any], override: str) -> dict[str, Any]:
     keys = re.findall(r"[^.\[\]]+", path)
     if keys[0] not in ("spec", "metadata"):
         keys.insert(0, "spec")
-    try:
-        value = next(iter(load_documents(text)), None)
-    except ManifestError:
-        value = text  # not YAML, such as the allocation `*:d2`
-    updated: dict[str, Any] = _with_value(document, keys, value, path)
+    updated: dict[str, Any] = _with_value(document, keys, read_value(text), path)
     return updated
 
 

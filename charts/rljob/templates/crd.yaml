@@ -256,6 +256,11 @@ spec:
                   type: string
                   pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)$
                   maxLength: 253
+              bundle:
+                description: 'Set by `rljob submit`: the SHA-256 of the local folders, packages and models that it carried.'
+                type: string
+                pattern: ^([0-9a-f]{64})$
+                maxLength: 64
               packages:
                 description: Python packages that each trainer installs with pip before it starts.
                 type: array
@@ -1422,6 +1427,10 @@ spec:
                   passThreshold:
                     description: 'For pass@k, a completion passes with at least this reward. Default: 1.0.'
                     type: number
+                  passReward:
+                    description: 'The reward that pass@k goes by, unweighted. Left out: the weighted sum.'
+                    type: string
+                    maxLength: 63
                   postProcess:
                     description: A function from the samples to further metrics.
                     type: string
@@ -1542,7 +1551,8 @@ spec:
                 && self.generation.template == oldSelf.generation.template : !(has(oldSelf.generation) && has(oldSelf.generation.template)))
                 && (has(self.scheduling) ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling)))
                 && (has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !(has(oldSelf.storage)))
-                && (has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files))) && (has(self.packages)
+                && (has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files))) && (has(self.bundle)
+                ? has(oldSelf.bundle) && self.bundle == oldSelf.bundle : !(has(oldSelf.bundle))) && (has(self.packages)
                 ? has(oldSelf.packages) && self.packages == oldSelf.packages : !(has(oldSelf.packages))) && (has(self.image)
                 ? has(oldSelf.image) && self.image == oldSelf.image : !(has(oldSelf.image))) && (has(self.imagePullSecrets)
                 ? has(oldSelf.imagePullSecrets) && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets)))
@@ -1601,9 +1611,10 @@ spec:
                 ? has(oldSelf.scheduling) && self.scheduling == oldSelf.scheduling : !(has(oldSelf.scheduling))) ? ''spec.scheduling''
                 : !(has(self.storage) ? has(oldSelf.storage) && self.storage == oldSelf.storage : !(has(oldSelf.storage)))
                 ? ''spec.storage'' : !(has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !(has(oldSelf.files)))
-                ? ''spec.files'' : !(has(self.packages) ? has(oldSelf.packages) && self.packages == oldSelf.packages :
-                !(has(oldSelf.packages))) ? ''spec.packages'' : !(has(self.image) ? has(oldSelf.image) && self.image ==
-                oldSelf.image : !(has(oldSelf.image))) ? ''spec.image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
+                ? ''spec.files'' : !(has(self.bundle) ? has(oldSelf.bundle) && self.bundle == oldSelf.bundle : !(has(oldSelf.bundle)))
+                ? ''spec.bundle'' : !(has(self.packages) ? has(oldSelf.packages) && self.packages == oldSelf.packages
+                : !(has(oldSelf.packages))) ? ''spec.packages'' : !(has(self.image) ? has(oldSelf.image) && self.image
+                == oldSelf.image : !(has(oldSelf.image))) ? ''spec.image'' : !(has(self.imagePullSecrets) ? has(oldSelf.imagePullSecrets)
                 && self.imagePullSecrets == oldSelf.imagePullSecrets : !(has(oldSelf.imagePullSecrets))) ? ''spec.imagePullSecrets''
                 : !(has(self.serviceAccountName) ? has(oldSelf.serviceAccountName) && self.serviceAccountName == oldSelf.serviceAccountName
                 : !(has(oldSelf.serviceAccountName))) ? ''spec.serviceAccountName'' : !(has(self.env) ? has(oldSelf.env)
@@ -1670,7 +1681,7 @@ spec:
                   - lastTransitionTime
                   properties:
                     type:
-                      description: Complete, Failed, Suspended, Reconciling, Stalled or ServersReady.
+                      description: Complete, Failed, Suspended, Reconciling, Stalled, ServersReady or EditRefused.
                       type: string
                     status:
                       description: Whether it holds.
@@ -1978,6 +1989,38 @@ spec:
                   keyId:
                     description: Which of the operator's keys the job's tokens are derived from.
                     type: string
+              steering:
+                description: The changeable training settings, as last accepted.
+                type: object
+                properties:
+                  generation:
+                    description: The generation of the spec that brought these values.
+                    type: integer
+                  values:
+                    description: By field, those that are not the default.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+              edits:
+                description: The last changes of those settings that the trainer has made.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - step
+                  - field
+                  properties:
+                    step:
+                      description: The first step with the new value.
+                      type: integer
+                    field:
+                      description: The setting, such as spec.steps.
+                      type: string
+                    was:
+                      description: 'Its value before. Left out: it had none.'
+                      x-kubernetes-preserve-unknown-fields: true
+                    now:
+                      description: 'Its value from that step on. Left out: it has none.'
+                      x-kubernetes-preserve-unknown-fields: true
             description: How the job is doing. The operator writes it.
             x-kubernetes-map-type: atomic
         x-kubernetes-validations:

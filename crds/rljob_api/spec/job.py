@@ -144,6 +144,8 @@ class RLJobSpec(PodSettings):
         for index, key in enumerate(reward.key for reward in self.rewards):
             if key in keys[: len(keys) - len(self.rewards) + index]:
                 raise FieldError(f"rewards[{index}].name", f"two rewards would be logged as `{key}`. Name them apart.")
+        if (named := self.evaluation.pass_reward) is not None and named not in keys:
+            raise FieldError("evaluation.passReward", f"there is no reward named `{named}`. {suggest(named, keys)}")
         return self
 
 

@@ -16,6 +16,9 @@ class EvaluationSpec(Section):
     )
     temperature: float | None = Field(None, ge=0, description="Left out: sampling.temperature.")
     pass_threshold: float = Field(1.0, description="For pass@k, a completion passes with at least this reward.")
+    pass_reward: str | None = Field(
+        None, max_length=63, description="The reward that pass@k goes by, unweighted. Left out: the weighted sum."
+    )
     post_process: ImportPath | None = Field(None, description="A function from the samples to further metrics.")
 
 

@@ -147,6 +147,10 @@ class PodSettings(Section):
     files: list[ObjectName] = Field(
         [], max_length=32, description="ConfigMaps laid out in the working directory, as they are at the first start."
     )
+    bundle: Annotated[str, _shaped(r"[0-9a-f]{64}", "a SHA-256, as `rljob submit` sets it", 64)] | None = Field(
+        None,
+        description="Set by `rljob submit`: the SHA-256 of the local folders, packages and models that it carried.",
+    )
     packages: list[Requirement] = Field(
         [], max_length=64, description="Python packages that each trainer installs with pip before it starts."
     )

@@ -1,5 +1,6 @@
 """What must hold and exist before a job's first start. Each step can be done again, so a crash here is harmless."""
 
+from rljob_api.bundle import UPLOADING_LABEL
 from rljob_api.lifecycle import WorkerId
 from rljob_api.status import JobStatus, Phase, Pinned
 from rljob_operator.controller.cache import Cache
@@ -11,6 +12,7 @@ from rljob_operator.jobs.objects.pods import choose_image, worker_pod
 from rljob_operator.jobs.objects.queues import choose_scheduler
 from rljob_operator.jobs.objects.shared import files_digest, network_policies, pinned_files, secret
 from rljob_operator.jobs.objects.storage import claim_of, inputs_of, new_claim, output_uri
+from rljob_operator.jobs.objects.upload import upload_offer
 from rljob_operator.jobs.tokens import key_id
 from rljob_operator.kube.async_client import AsyncKube
 from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, JOBS, Object
@@ -21,15 +23,27 @@ class Preparer:
         self._api, self._cache, self._config, self._key = api, cache, config, key
 
     async def prepare(self, job: Job) -> Pinned:
-        """Raises Blocked. Nothing is made until all checks have passed."""
+        """Raises Blocked. Nothing is made until all checks have passed, but for what an upload needs."""
         claim = new_claim(job, self._config.worker.storage)
         await self._check_own_claim(job, claim)
+        if UPLOADING_LABEL in job.labels:
+            await self._wait_for_upload(job, claim)
         pinned = await self._pin(job)
         copies = await self._copy_files(job)
         objects = [secret(job, self._key), *network_policies(job, self._config), *filter(None, [claim])]
         await together(create(self._api, body) for body in objects)
         pinned.files = [await self._store_copy(copy) for copy in copies]
         return pinned
+
+    async def _wait_for_upload(self, job: Job, new: Object | None) -> None:
+        if claim := claim_of(output_uri(job)):
+            image = choose_image(job, "trainer", self._config)
+            trainer = worker_pod(job, Pinned(trainer_image=image), WorkerId("trainer", 0, 0), self._config)
+            offer = upload_offer(job.names, trainer, image, claim)
+            for body in filter(None, [new, offer]):
+                await create(self._api, body)
+        message = "`rljob submit` is copying local files to the job's claim. If that was stopped, run it again."
+        raise Blocked("WaitingForUpload", message)
 
     async def _store_copy(self, copy: Object) -> str:
         """The digest of what is stored. An earlier try may have copied what the source held then."""

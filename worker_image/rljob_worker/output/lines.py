@@ -46,6 +46,13 @@ def read_steps(path: Path, first: int, last: int, max_lines: int | None = None) 
     return lines
 
 
+def raw_lines_from(path: Path, step: int) -> Iterator[bytes]:
+    """The whole lines from a step on, unparsed, for a reader that passes over most of them."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        _seek_line(file, _bisect(file, step))
+        yield from (line for line in file if line.endswith(b"\n"))
+
+
 def last_step(path: Path, at_most: int) -> int:
     """The newest step that has a line, or -1."""
     with suppress(FileNotFoundError), path.open("rb") as file:

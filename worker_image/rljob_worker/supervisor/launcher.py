@@ -26,6 +26,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.runtime import machine
 from rljob_worker.runtime.logs import Redactor, set_up_logging
 from rljob_worker.runtime.reporting import Reporter, StopFlag
+from rljob_worker.supervisor.bundle import enter_bundle
 from rljob_worker.supervisor.outcomes import PEER_LOST, outcome, outcome_of_error, outcome_of_exit
 from rljob_worker.supervisor.packages import install_packages
 
@@ -80,6 +81,8 @@ class Launcher:
 
     def _prepare(self, reporter: Reporter) -> None:
         self._set_environment()
+        if self.spec.bundle and self.trains:
+            enter_bundle(self.spec.bundle, self.assignment, reporter)
         if self.spec.packages and self.trains:
             reporter.progress("installing packages")
             install_packages(self.spec.packages, Path(self.assignment.scratch, "packages"))

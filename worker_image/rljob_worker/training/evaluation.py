@@ -126,10 +126,17 @@ class RewardEvaluation(Evaluation):
             for line in self.scoring.lines(step, group, group.example.row.id < _ROWS_WITH_THUMBNAILS)
         ]
 
+    def _passing_rewards(self, group: Group) -> list[float]:
+        """What pass@k goes by, of each sample that has it."""
+        if (name := self.context.spec.evaluation.pass_reward) is None:
+            return self.scoring.rewards(group)
+        values = (sample.rewards.get(name) for sample in group.samples if not sample.broken)
+        return [value for value in values if value is not None]
+
     def _record(self, groups: list[Group], samples: int) -> None:
         self.scoring.record(groups)
         threshold = self.context.spec.evaluation.pass_threshold
-        scored = filter(None, map(self.scoring.rewards, groups))
+        scored = filter(None, map(self._passing_rewards, groups))
         counts = [(len(rewards), sum(reward >= threshold for reward in rewards)) for rewards in scored]
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
             self.context.stats.mean(f"pass@{k}", [pass_at(min(k, size), size, passed) for size, passed in counts])
