@@ -149,7 +149,7 @@ class PodSettings(Section):
     )
     bundle: Annotated[str, _shaped(r"[0-9a-f]{64}", "a SHA-256, as `rljob submit` sets it", 64)] | None = Field(
         None,
-        description="Set by `rljob submit`: the SHA-256 of the local folders, packages and models that it carried.",
+        description="Set by `rljob submit`: the SHA-256 of the local folders and models that it carried.",
     )
     packages: list[Requirement] = Field(
         [], max_length=64, description="Python packages that each trainer installs with pip before it starts."

@@ -1,9 +1,9 @@
-"""Reads what a command in a pod prints, through the official client's exec."""
+"""Feeds a command in a pod and reads what it prints, through the official client's exec."""
 
 import io
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
@@ -17,10 +17,16 @@ _SILENCE_SECONDS = 300
 
 
 @contextmanager
-def output_of(kube: Kube, namespace: str, pod: str, command: Sequence[str]) -> Iterator[io.BufferedReader]:
-    """Its standard output, which ends only if the command has succeeded. Raises OSError."""
+def output_of(
+    kube: Kube, namespace: str, pod: str, command: Sequence[str], stdin: Iterable[bytes] | None = None
+) -> Iterator[io.BufferedReader]:
+    """Its standard output, which ends only if the command has succeeded. Raises OSError.
+
+    All of `stdin` is sent first, and its end is not signalled.
+    """
     configuration = kube.official.configuration
     query = [("command", list(command)), ("stdout", "true"), ("stderr", "true")]
+    query += [] if stdin is None else [("stdin", "true")]
     url = get_websocket_url(configuration.host + PODS.path(namespace, pod, "exec"), query)
     headers = {setting["key"]: setting["value"] for setting in configuration.auth_settings().values()}
     try:
@@ -30,6 +36,9 @@ def output_of(kube: Kube, namespace: str, pod: str, command: Sequence[str]) -> I
         raise OSError(str(error)) from None
     with closing(session):
         session.sock.settimeout(_SILENCE_SECONDS)
+        with suppress(WebSocketException, OSError):  # the command may have ended, and then its verdict says why
+            for chunk in stdin or ():
+                session.write_stdin(chunk)
         yield io.BufferedReader(_Output(session), 1 << 20)
 
 
