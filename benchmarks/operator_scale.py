@@ -6,6 +6,7 @@ Each measurement has a fresh, real API server with no node. Workers are stand-in
 import argparse
 import asyncio
 import json
+import random
 import re
 import ssl
 import statistics
@@ -21,7 +22,10 @@ from aiohttp import web
 
 from benchmarks.process_memory import resident_bytes
 from rljob_api.protocol import HTTP_PORT, Report
-from rljob_operator.controller.poller import COPIES_PER_SECOND
+from rljob_operator.controller.keeper import COPIES_PER_SECOND
+from rljob_operator.jobs.cluster import ClusterSource
+from rljob_operator.jobs.names import JOB_LABEL, UID_LABEL
+from rljob_operator.kube.client import Kube
 from rljob_operator.kube.kinds import JOBS, PODS, Kind, Object
 from tests.operator import kubelet
 from tests.operator.harness import Operator, running_operator
@@ -34,6 +38,7 @@ PODS_PER_JOB = 3
 ANSWERS, HANGS = "127.77.0.1", "127.77.0.2"
 HANGING_SHARE = 10  # one job in so many
 SINGLE_JOBS = 15
+CURVES_READ = 20  # jobs, drawn anew at each look
 _WRITES = re.compile(
     r'^apiserver_request_total{.*dry_run="".*resource="(\w+)".*verb="(?:POST|PUT|PATCH|APPLY|DELETE)".*} (\S+)', re.M
 )
@@ -142,17 +147,30 @@ async def writes(session: aiohttp.ClientSession) -> int:
         return sum(int(float(count)) for kind, count in _WRITES.findall(await reply.text()) if kind != "leases")
 
 
-async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, seconds: float) -> str:
+async def keep_running(
+    session: aiohttp.ClientSession, source: ClusterSource, process: psutil.Process, seconds: float
+) -> str:
     pods = [pod["metadata"] for pod in (await listed(session, PODS))["items"]]
-    names = sorted({pod["labels"]["rljob.dev/job"] for pod in pods})
+    names = sorted({pod["labels"][JOB_LABEL] for pod in pods})
     hanging, workers = set(names[::HANGING_SHARE]), StandIns()
+
+    answering = [
+        {"metadata": {"namespace": NAMESPACE, "name": name, "uid": uid}}
+        for name, uid in {pod["labels"][JOB_LABEL]: pod["labels"][UID_LABEL] for pod in pods}.items()
+        if name not in hanging
+    ]
 
     async def steps() -> list[int]:
         jobs = (await listed(session, JOBS))["items"]
         return [job["status"]["progress"]["step"] for job in jobs if job["metadata"]["name"] not in hanging]
 
+    def age_of_curves(job: Object) -> int:
+        """As the dashboard reads them."""
+        now = workers.step
+        return now - max(source.history(job)["curves"]["steps"], default=0)
+
     def status(pod: Object) -> tuple[str, Object]:
-        address = HANGS if pod["labels"]["rljob.dev/job"] in hanging else ANSWERS
+        address = HANGS if pod["labels"][JOB_LABEL] in hanging else ANSWERS
         # Servers are never polled, and Kubernetes would try for ever to put a loopback address in their Service.
         address = address if pod["labels"]["rljob.dev/role"] == "trainer" else None
         return PODS.path(NAMESPACE, pod["name"], "status"), {"status": kubelet.running(time.time(), address)}
@@ -167,22 +185,27 @@ async def keep_running(session: aiohttp.ClientSession, process: psutil.Process, 
         all_up = workers.step
         while min(await steps()) < all_up:
             await asyncio.sleep(2)
-        start, cpu, age = time.monotonic(), _cpu_seconds(process), 0
-        while time.monotonic() < start + seconds:
+        await asyncio.sleep(seconds)  # for each job's first copy, which is a whole one
+        start, cpu, age, curves_age = time.monotonic(), _cpu_seconds(process), 0, 0
+        # Long enough for every job's history to be saved whole again.
+        while time.monotonic() < start + seconds + len(names) / COPIES_PER_SECOND:
             await asyncio.sleep(4)
             age = max(age, workers.step - min(await steps()))
+            for job in random.sample(answering, min(CURVES_READ, len(answering))):
+                curves_age = max(curves_age, await asyncio.to_thread(age_of_curves, job))
         cores = (_cpu_seconds(process) - cpu) / (time.monotonic() - start)
         workers.paused_at = workers.step
         while min(await steps()) < workers.step:
             await asyncio.sleep(2)
         # The last steps are still to be copied into each job's curves.
-        await asyncio.sleep(len(names) / COPIES_PER_SECOND + seconds)
+        await asyncio.sleep(1.5 * len(names) / COPIES_PER_SECOND + seconds)
         before = await writes(session)
         await asyncio.sleep(seconds)
         idle_writes = await writes(session) - before
     peak = resident_bytes("VmHWM", process.pid)
     return (
         f"{peak / 1e6:.0f} MB at most, {cores:.2f} cores, progress at most {age} s old, "
+        f"curves at most {curves_age} s behind, "
         f"{idle_writes} writes but Leases in {seconds:.0f} s of no change"
     )
 
@@ -204,7 +227,8 @@ async def measure(server: ApiServer, operator: Operator | None, count: int, seco
         spent = ", ".join(f"{process.name()} {_cpu_seconds(process) - cpu:.2f}" for process, cpu in before.items())
         print(f"CPU seconds to start {count} {job('')['kind']}s: {spent}", flush=True)
         if operator:
-            running = await keep_running(session, psutil.Process(operator.process.pid), seconds)
+            source = ClusterSource(Kube.from_kubeconfig(kubeconfig=str(server.kubeconfig)))
+            running = await keep_running(session, source, psutil.Process(operator.process.pid), seconds)
             print(f"{count + SINGLE_JOBS} jobs running: {running}", flush=True)
     return statistics.median(singles), burst
 

@@ -1,5 +1,6 @@
 """The grammar of `spec.allocation`."""
 
+import functools
 import math
 import re
 from dataclasses import dataclass, replace
@@ -99,6 +100,7 @@ class Allocation:
         return layout.for_generation() if call == "actor_gen" else layout
 
 
+@functools.lru_cache(maxsize=256)
 def parse_allocation(text: str) -> Allocation:
     if len(text) > MAX_ALLOCATION_LENGTH:
         raise _error(f"is longer than {MAX_ALLOCATION_LENGTH} characters.")

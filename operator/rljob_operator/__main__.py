@@ -10,6 +10,7 @@ import socket
 import sys
 from pathlib import Path
 
+import uvloop
 from aiohttp import web
 from pythonjsonlogger.json import JsonFormatter
 
@@ -42,7 +43,7 @@ def main() -> None:
         # Nearly all that a burst of jobs allocates is freed by counting, and the collector would keep scanning it.
         gc.freeze()
         gc.set_threshold(20_000)
-        asyncio.run(_run(config, arguments.host))
+        uvloop.run(_run(config, arguments.host))
     except UserError as error:
         sys.exit(f"rljob-operator: {error}")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import random
 import time
 from collections.abc import Callable
@@ -24,8 +23,6 @@ log = logging.getLogger(__name__)
 
 # A few jobs are asked often. Many are asked less often, which also bounds the status writes.
 _MIN_SECONDS, _MAX_SECONDS, _POLLS_PER_SECOND = 2, 12, 50
-# Copying a job's curves takes more requests and a larger write. What is not copied yet stays with the trainer.
-COPIES_PER_SECOND = 10
 
 
 class Poller:
@@ -52,7 +49,7 @@ class Poller:
         return max(first, key=lambda pod: pod.worker.id.attempt, default=None)
 
     async def _follow(self, key: Key, uid: str) -> None:
-        problem, copied_at = "", -math.inf
+        problem = ""
         try:
             while (job := self._cache.jobs.get(key)) and job.uid == uid and (pod := self._leader(job)):
                 began, jobs = time.monotonic(), len(self._following)
@@ -65,9 +62,7 @@ class Poller:
                 else:
                     problem = ""
                     self._deliver(job, pod.worker.id, report)
-                    if began >= copied_at + jobs / COPIES_PER_SECOND or report.step == report.total_steps:
-                        copied_at = began
-                        await self._keeper.follow(_as_object(job), report, partial(self._client.fetch, pod))
+                    await self._keeper.follow(_as_object(job), report, partial(self._client.fetch, pod))
                 interval = min(max(jobs / _POLLS_PER_SECOND, _MIN_SECONDS), _MAX_SECONDS)
                 # Uneven, so that jobs found together are not asked together for ever.
                 await asyncio.sleep(began + interval * random.uniform(0.8, 1) - time.monotonic())

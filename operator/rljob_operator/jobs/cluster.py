@@ -14,6 +14,7 @@ from rljob_api.spec.job import GROUP, PLURAL
 from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_operator.jobs.history import GLANCE_ANNOTATION, HISTORY_LABEL, History, Json, history_name, names_of
 from rljob_operator.jobs.names import ATTEMPT_LABEL, INDEX_LABEL, ROLE_LABEL, UID_LABEL
+from rljob_operator.jobs.recent import add_recent, recent_name
 from rljob_operator.jobs.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
 from rljob_operator.kube.client import Kube
 from rljob_operator.kube.errors import ApiError
@@ -57,7 +58,10 @@ class ClusterSource:
         return {"suspend": self._may_patch(job, ""), "scale": self._may_patch(job, "scale")}
 
     def history(self, job: Json) -> Json:
-        return self._stored(job).view()
+        history = self._stored(job)
+        with _unless(404):
+            add_recent(history, self._kube.get(CONFIG_MAPS.path(job["metadata"]["namespace"], recent_name(job))))
+        return history.view()
 
     def samples(self, job: Json, step: int | None) -> Json:
         kept = self._stored(job).samples

@@ -22,6 +22,12 @@ _CONNECT_SECONDS = 10
 _BUFFER_BYTES = 5 << 20
 
 
+class _PlainClient(client.ApiClient):
+    def sanitize_for_serialization(self, body: Any) -> Any:
+        """Ours are plain already, and copying them took a fourteenth of the time to start a job."""
+        return body
+
+
 class AsyncKube:
     def __init__(self, connection: client.ApiClient) -> None:
         self._official = dynamic.DynamicClient(connection)  # never awaited, which would start its discovery
@@ -42,7 +48,7 @@ class AsyncKube:
                 await config.load_kube_config(kubeconfig, client_configuration=configuration)
         except config.ConfigException as error:
             raise UserError(str(error)) from None
-        async with client.ApiClient(configuration) as connection:
+        async with _PlainClient(configuration) as connection:
             yield cls(connection)
 
     async def request(

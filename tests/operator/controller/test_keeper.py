@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 from rljob_api.protocol import HISTORY_ROUTE, Report
 from rljob_operator.controller.keeper import HistoryKeeper
 from rljob_operator.jobs.history import History
+from rljob_operator.jobs.recent import add_recent, recent_name
 from tests.operator.jobs.test_history import JOB
 
 
@@ -15,17 +16,21 @@ class Run:
     """A trainer's log and a ConfigMap's place, for the cases that a real job is too slow to reach."""
 
     def __init__(self):
+        self.recent = {}
         self.lines, self.writes, self.now, self.refusing = [], [], 0, False
         self.new_operator()
 
     def new_operator(self):
         async def read(namespace, name):
-            return self.writes[-1] if self.writes else None
+            return self.writes[-1] if self.writes and namespace != "others" else None
 
         async def write(config_map):
             if self.refusing:
                 raise OSError("the API server is away")
-            self.writes.append(config_map)
+            if config_map["metadata"]["name"] == recent_name(JOB):
+                self.recent = config_map
+            elif config_map["metadata"]["namespace"] != "others":
+                self.writes.append(config_map)
 
         self.keeper = HistoryKeeper(read, write, lambda: self.now)
 
@@ -43,6 +48,11 @@ class Run:
     @property
     def saved(self):
         return History.from_config_map(self.writes[-1])
+
+    @property
+    def shown(self):
+        add_recent(history := self.saved, self.recent)
+        return history.curves.values("reward")
 
 
 def test_a_restart_replaces_abandoned_steps_also_inside_a_merged_point_and_under_a_new_operator():
@@ -71,3 +81,41 @@ def test_writes_are_spaced_out_and_a_refused_one_is_made_up_for():
     run = Run()
     asyncio.run(scenario())
     assert run.saved.curves.steps == list(range(1, 51))
+
+
+async def among_a_thousand(run):
+    for number in range(1000):
+        job = {"metadata": {"namespace": "others", "name": "other", "uid": str(number)}}
+        await run.keeper.follow(job, Report(total_steps=1), run.fetch)
+
+
+def test_among_many_jobs_the_curves_keep_up_between_saves_and_never_show_an_abandoned_step():
+    async def scenario():
+        await among_a_thousand(run)
+        for last in range(12, 49, 12):
+            run.now += 12
+            await run.train(last - 11, last, checkpoint=10)
+            assert run.shown == [1] * last
+        assert len(run.writes) == 1
+        run.now += 12
+        await run.train(11, 11, attempt=1, checkpoint=10)
+        assert run.shown == [1] * 10 + [2]
+
+    run = Run()
+    asyncio.run(scenario())
+
+
+def test_lines_too_many_to_be_written_apart_leave_no_gap_and_come_with_the_next_save():
+    async def scenario():
+        await among_a_thousand(run)
+        for first, last in (1, 1), (2, 4000), (4001, 4001):
+            run.now += 6
+            await run.train(first, last)
+        add_recent(history := run.saved, run.recent)
+        assert 1 < sum(history.curves.as_json()["series"]["reward"]["count"]) == history.curves.last_step < 4000
+        run.now += 200
+        await run.train(4002, 4002)
+        assert run.saved.curves.last_step == 4002
+
+    run = Run()
+    asyncio.run(scenario())
