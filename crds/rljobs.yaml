@@ -254,7 +254,7 @@ spec:
                   pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?)$
                   maxLength: 253
               bundle:
-                description: 'Set by `rljob submit`: the SHA-256 of the local folders, packages and models that it carried.'
+                description: 'Set by `rljob submit`: the SHA-256 of the local folders and models that it carried.'
                 type: string
                 pattern: ^([0-9a-f]{64})$
                 maxLength: 64
@@ -1389,8 +1389,24 @@ spec:
                     description: Also keep a loadable model under exports/ every so many steps.
                     type: integer
                     minimum: 1
+                  keepBest:
+                    description: An evaluation metric, such as eval/reward. The checkpoint of its best step is kept too,
+                      and model/ is of that step.
+                    type: string
+                    maxLength: 256
+                  better:
+                    description: 'Which way keepBest improves. Left out: higher for rewards, pass@k and accuracy, and
+                      lower for losses, KL and errors.'
+                    type: string
+                    enum:
+                    - higher
+                    - lower
+                  patience:
+                    description: End the job after so many evaluations in a row that do not improve keepBest.
+                    type: integer
+                    minimum: 1
               resumeFrom:
-                description: Go on from another job's checkpoint.
+                description: Go on from another job's checkpoint. An eval job evaluates it.
                 type: object
                 required:
                 - path
@@ -1404,6 +1420,40 @@ spec:
                     description: 'The checkpoint''s step. Left out: the newest whole one.'
                     type: integer
                     minimum: 1
+              export:
+                description: The form of the trained model, and where else it goes.
+                type: object
+                properties:
+                  dtype:
+                    description: 'The type of the trained weights in model/ and exports/. Default: float32.'
+                    type: string
+                    enum:
+                    - float32
+                    - bfloat16
+                    - float16
+                  mergeLora:
+                    description: 'Merge the adapters into the model. Otherwise only they are written, as peft loads them.
+                      Default: true.'
+                    type: boolean
+                  push:
+                    description: Upload model/ to the Hugging Face hub at the end.
+                    type: object
+                    required:
+                    - repository
+                    properties:
+                      repository:
+                        description: A Hugging Face model repository, as owner/name. HF_TOKEN must be able to write it.
+                        type: string
+                        pattern: ^[A-Za-z0-9][\w.-]*/\w[\w.-]*$
+                        maxLength: 193
+                      private:
+                        description: 'Whether the repository is private, if the job creates it. Default: true.'
+                        type: boolean
+                      branch:
+                        description: 'The branch, created if need be. Left out: the main one.'
+                        type: string
+                        minLength: 1
+                        maxLength: 256
               evaluation:
                 description: How data.eval is evaluated.
                 type: object
@@ -1493,6 +1543,22 @@ spec:
                         description: The team or user that owns it.
                         type: string
                         maxLength: 128
+                  mlflow:
+                    description: Also send metrics to an MLflow tracking server.
+                    type: object
+                    required:
+                    - experiment
+                    properties:
+                      experiment:
+                        description: The experiment, which is created if need be.
+                        type: string
+                        minLength: 1
+                        maxLength: 256
+                      url:
+                        description: 'The tracking server. Left out: MLFLOW_TRACKING_URI.'
+                        type: string
+                        pattern: ^https?://
+                        maxLength: 2048
                   profileSteps:
                     description: Steps to record a profiler trace of.
                     type: array
@@ -1557,27 +1623,195 @@ spec:
                 : !(has(oldSelf.serviceAccountName))) && (has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env
                 : !(has(oldSelf.env))) && (has(self.envFrom) ? has(oldSelf.envFrom) && self.envFrom == oldSelf.envFrom
                 : !(has(oldSelf.envFrom))) && (has(self.stallSeconds) ? has(oldSelf.stallSeconds) && self.stallSeconds
-                == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds))) && (has(self.algorithm) ? has(oldSelf.algorithm)
-                && self.algorithm == oldSelf.algorithm : !(has(oldSelf.algorithm))) && (has(self.allocation) ? has(oldSelf.allocation)
-                && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.devices) ? has(oldSelf.devices)
-                && self.devices == oldSelf.devices : !(has(oldSelf.devices))) && (has(self.models) ? has(oldSelf.models)
-                && self.models == oldSelf.models : !(has(oldSelf.models))) && (has(self.rewards) ? has(oldSelf.rewards)
-                && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards))) && (has(self.agent) ? has(oldSelf.agent)
-                && self.agent == oldSelf.agent : !(has(oldSelf.agent))) && (has(self.data) ? has(oldSelf.data) && self.data
-                == oldSelf.data : !(has(oldSelf.data))) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling
-                == oldSelf.sampling : !(has(oldSelf.sampling))) && (has(self.steps) ? has(oldSelf.steps) && self.steps
-                == oldSelf.steps : !(has(oldSelf.steps))) && (has(self.epochs) ? has(oldSelf.epochs) && self.epochs ==
-                oldSelf.epochs : !(has(oldSelf.epochs))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize
-                == oldSelf.batchSize : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
+                == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds))) && (self.algorithm.name == oldSelf.algorithm.name)
+                && (has(self.algorithm.samplesPerPrompt) ? has(oldSelf.algorithm.samplesPerPrompt) && self.algorithm.samplesPerPrompt
+                == oldSelf.algorithm.samplesPerPrompt : !(has(oldSelf.algorithm.samplesPerPrompt))) && (has(self.algorithm.klPlacement)
+                ? has(oldSelf.algorithm.klPlacement) && self.algorithm.klPlacement == oldSelf.algorithm.klPlacement :
+                !(has(oldSelf.algorithm.klPlacement))) && (has(self.algorithm.klEstimator) ? has(oldSelf.algorithm.klEstimator)
+                && self.algorithm.klEstimator == oldSelf.algorithm.klEstimator : !(has(oldSelf.algorithm.klEstimator)))
+                && (has(self.algorithm.maxStaleness) ? has(oldSelf.algorithm.maxStaleness) && self.algorithm.maxStaleness
+                == oldSelf.algorithm.maxStaleness : !(has(oldSelf.algorithm.maxStaleness))) && (has(self.algorithm.importanceCorrection)
+                ? has(oldSelf.algorithm.importanceCorrection) && self.algorithm.importanceCorrection == oldSelf.algorithm.importanceCorrection
+                : !(has(oldSelf.algorithm.importanceCorrection))) && (has(self.algorithm.importanceWeightCap) ? has(oldSelf.algorithm.importanceWeightCap)
+                && self.algorithm.importanceWeightCap == oldSelf.algorithm.importanceWeightCap : !(has(oldSelf.algorithm.importanceWeightCap)))
+                && (has(self.algorithm.routingReplay) ? has(oldSelf.algorithm.routingReplay) && self.algorithm.routingReplay
+                == oldSelf.algorithm.routingReplay : !(has(oldSelf.algorithm.routingReplay))) && (has(self.algorithm.miniBatches)
+                ? has(oldSelf.algorithm.miniBatches) && self.algorithm.miniBatches == oldSelf.algorithm.miniBatches :
+                !(has(oldSelf.algorithm.miniBatches))) && (has(self.algorithm.updateEpochs) ? has(oldSelf.algorithm.updateEpochs)
+                && self.algorithm.updateEpochs == oldSelf.algorithm.updateEpochs : !(has(oldSelf.algorithm.updateEpochs)))
+                && (has(self.algorithm.entropyCoefficient) ? has(oldSelf.algorithm.entropyCoefficient) && self.algorithm.entropyCoefficient
+                == oldSelf.algorithm.entropyCoefficient : !(has(oldSelf.algorithm.entropyCoefficient))) && (has(self.algorithm.clipLow)
+                ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow : !(has(oldSelf.algorithm.clipLow)))
+                && (has(self.algorithm.clipHigh) ? has(oldSelf.algorithm.clipHigh) && self.algorithm.clipHigh == oldSelf.algorithm.clipHigh
+                : !(has(oldSelf.algorithm.clipHigh))) && (has(self.algorithm.lossAveraging) ? has(oldSelf.algorithm.lossAveraging)
+                && self.algorithm.lossAveraging == oldSelf.algorithm.lossAveraging : !(has(oldSelf.algorithm.lossAveraging)))
+                && (has(self.algorithm.advantageScale) ? has(oldSelf.algorithm.advantageScale) && self.algorithm.advantageScale
+                == oldSelf.algorithm.advantageScale : !(has(oldSelf.algorithm.advantageScale))) && (has(self.algorithm.baseline)
+                ? has(oldSelf.algorithm.baseline) && self.algorithm.baseline == oldSelf.algorithm.baseline : !(has(oldSelf.algorithm.baseline)))
+                && (has(self.algorithm.ratioLevel) ? has(oldSelf.algorithm.ratioLevel) && self.algorithm.ratioLevel ==
+                oldSelf.algorithm.ratioLevel : !(has(oldSelf.algorithm.ratioLevel))) && (has(self.algorithm.maskTruncated)
+                ? has(oldSelf.algorithm.maskTruncated) && self.algorithm.maskTruncated == oldSelf.algorithm.maskTruncated
+                : !(has(oldSelf.algorithm.maskTruncated))) && (has(self.algorithm.resampleRounds) ? has(oldSelf.algorithm.resampleRounds)
+                && self.algorithm.resampleRounds == oldSelf.algorithm.resampleRounds : !(has(oldSelf.algorithm.resampleRounds)))
+                && (has(self.algorithm.gamma) ? has(oldSelf.algorithm.gamma) && self.algorithm.gamma == oldSelf.algorithm.gamma
+                : !(has(oldSelf.algorithm.gamma))) && (has(self.algorithm.gaeLambda) ? has(oldSelf.algorithm.gaeLambda)
+                && self.algorithm.gaeLambda == oldSelf.algorithm.gaeLambda : !(has(oldSelf.algorithm.gaeLambda))) && (has(self.algorithm.valueClip)
+                ? has(oldSelf.algorithm.valueClip) && self.algorithm.valueClip == oldSelf.algorithm.valueClip : !(has(oldSelf.algorithm.valueClip)))
+                && (has(self.algorithm.normalizeRewards) ? has(oldSelf.algorithm.normalizeRewards) && self.algorithm.normalizeRewards
+                == oldSelf.algorithm.normalizeRewards : !(has(oldSelf.algorithm.normalizeRewards))) && (has(self.algorithm.normalizeAdvantages)
+                ? has(oldSelf.algorithm.normalizeAdvantages) && self.algorithm.normalizeAdvantages == oldSelf.algorithm.normalizeAdvantages
+                : !(has(oldSelf.algorithm.normalizeAdvantages))) && (has(self.algorithm.lossNormalization) ? has(oldSelf.algorithm.lossNormalization)
+                && self.algorithm.lossNormalization == oldSelf.algorithm.lossNormalization : !(has(oldSelf.algorithm.lossNormalization)))
+                && (has(self.algorithm.calls) ? has(oldSelf.algorithm.calls) && self.algorithm.calls == oldSelf.algorithm.calls
+                : !(has(oldSelf.algorithm.calls))) && (has(self.algorithm.rows) ? has(oldSelf.algorithm.rows) && self.algorithm.rows
+                == oldSelf.algorithm.rows : !(has(oldSelf.algorithm.rows))) && (has(self.algorithm.args) ? has(oldSelf.algorithm.args)
+                && self.algorithm.args == oldSelf.algorithm.args : !(has(oldSelf.algorithm.args))) && (has(self.allocation)
+                ? has(oldSelf.allocation) && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) && (has(self.devices)
+                ? has(oldSelf.devices) && self.devices == oldSelf.devices : !(has(oldSelf.devices))) && (has(self.models.actor.path)
+                ? has(oldSelf.models.actor.path) && self.models.actor.path == oldSelf.models.actor.path : !(has(oldSelf.models.actor.path)))
+                && (has(self.models.actor.revision) ? has(oldSelf.models.actor.revision) && self.models.actor.revision
+                == oldSelf.models.actor.revision : !(has(oldSelf.models.actor.revision))) && (has(self.models.actor.fromJob)
+                ? has(oldSelf.models.actor.fromJob) && self.models.actor.fromJob == oldSelf.models.actor.fromJob : !(has(oldSelf.models.actor.fromJob)))
+                && (has(self.models.actor.trustRemoteCode) ? has(oldSelf.models.actor.trustRemoteCode) && self.models.actor.trustRemoteCode
+                == oldSelf.models.actor.trustRemoteCode : !(has(oldSelf.models.actor.trustRemoteCode))) && (has(self.models.actor.backend)
+                ? has(oldSelf.models.actor.backend) && self.models.actor.backend == oldSelf.models.actor.backend : !(has(oldSelf.models.actor.backend)))
+                && (has(self.models.actor.backendOptions) ? has(oldSelf.models.actor.backendOptions) && self.models.actor.backendOptions
+                == oldSelf.models.actor.backendOptions : !(has(oldSelf.models.actor.backendOptions))) && (has(self.models.actor.dtype)
+                ? has(oldSelf.models.actor.dtype) && self.models.actor.dtype == oldSelf.models.actor.dtype : !(has(oldSelf.models.actor.dtype)))
+                && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.weightDecay) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.weightDecay) && self.models.actor.optimizer.weightDecay == oldSelf.models.actor.optimizer.weightDecay
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.weightDecay))) && (has(self.models.actor.optimizer)
+                && has(self.models.actor.optimizer.beta1) ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.beta1)
+                && self.models.actor.optimizer.beta1 == oldSelf.models.actor.optimizer.beta1 : !(has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.beta1))) && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.beta2)
+                ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.beta2) && self.models.actor.optimizer.beta2
+                == oldSelf.models.actor.optimizer.beta2 : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.beta2)))
+                && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.epsilon) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.epsilon) && self.models.actor.optimizer.epsilon == oldSelf.models.actor.optimizer.epsilon
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.epsilon))) && (has(self.models.actor.optimizer)
+                && has(self.models.actor.optimizer.maxGradNorm) ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.maxGradNorm)
+                && self.models.actor.optimizer.maxGradNorm == oldSelf.models.actor.optimizer.maxGradNorm : !(has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.maxGradNorm))) && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.schedule)
+                ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.schedule) && self.models.actor.optimizer.schedule
+                == oldSelf.models.actor.optimizer.schedule : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.schedule)))
+                && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.warmupRatio) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.warmupRatio) && self.models.actor.optimizer.warmupRatio == oldSelf.models.actor.optimizer.warmupRatio
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.warmupRatio))) && (has(self.models.actor.optimizer)
+                && has(self.models.actor.optimizer.warmupSteps) ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.warmupSteps)
+                && self.models.actor.optimizer.warmupSteps == oldSelf.models.actor.optimizer.warmupSteps : !(has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.warmupSteps))) && (has(self.models.actor.optimizer) && has(self.models.actor.optimizer.minLearningRateRatio)
+                ? has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.minLearningRateRatio) && self.models.actor.optimizer.minLearningRateRatio
+                == oldSelf.models.actor.optimizer.minLearningRateRatio : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.minLearningRateRatio)))
+                && (has(self.models.actor.activationCheckpointing) ? has(oldSelf.models.actor.activationCheckpointing)
+                && self.models.actor.activationCheckpointing == oldSelf.models.actor.activationCheckpointing : !(has(oldSelf.models.actor.activationCheckpointing)))
+                && (has(self.models.actor.lora) ? has(oldSelf.models.actor.lora) && self.models.actor.lora == oldSelf.models.actor.lora
+                : !(has(oldSelf.models.actor.lora))) && (has(self.models.actor.balancingCoefficient) ? has(oldSelf.models.actor.balancingCoefficient)
+                && self.models.actor.balancingCoefficient == oldSelf.models.actor.balancingCoefficient : !(has(oldSelf.models.actor.balancingCoefficient)))
+                && (has(self.models.actor.freezeVision) ? has(oldSelf.models.actor.freezeVision) && self.models.actor.freezeVision
+                == oldSelf.models.actor.freezeVision : !(has(oldSelf.models.actor.freezeVision))) && (has(self.models.actor.randomWeights)
+                ? has(oldSelf.models.actor.randomWeights) && self.models.actor.randomWeights == oldSelf.models.actor.randomWeights
+                : !(has(oldSelf.models.actor.randomWeights))) && (has(self.models.reference) ? has(oldSelf.models.reference)
+                && self.models.reference == oldSelf.models.reference : !(has(oldSelf.models.reference))) && (has(self.models.critic)
+                ? has(oldSelf.models.critic) && (has(self.models.critic.path) ? has(oldSelf.models.critic.path) && self.models.critic.path
+                == oldSelf.models.critic.path : !(has(oldSelf.models.critic.path))) && (has(self.models.critic.revision)
+                ? has(oldSelf.models.critic.revision) && self.models.critic.revision == oldSelf.models.critic.revision
+                : !(has(oldSelf.models.critic.revision))) && (has(self.models.critic.fromJob) ? has(oldSelf.models.critic.fromJob)
+                && self.models.critic.fromJob == oldSelf.models.critic.fromJob : !(has(oldSelf.models.critic.fromJob)))
+                && (has(self.models.critic.trustRemoteCode) ? has(oldSelf.models.critic.trustRemoteCode) && self.models.critic.trustRemoteCode
+                == oldSelf.models.critic.trustRemoteCode : !(has(oldSelf.models.critic.trustRemoteCode))) && (has(self.models.critic.backend)
+                ? has(oldSelf.models.critic.backend) && self.models.critic.backend == oldSelf.models.critic.backend :
+                !(has(oldSelf.models.critic.backend))) && (has(self.models.critic.backendOptions) ? has(oldSelf.models.critic.backendOptions)
+                && self.models.critic.backendOptions == oldSelf.models.critic.backendOptions : !(has(oldSelf.models.critic.backendOptions)))
+                && (has(self.models.critic.dtype) ? has(oldSelf.models.critic.dtype) && self.models.critic.dtype == oldSelf.models.critic.dtype
+                : !(has(oldSelf.models.critic.dtype))) && (has(self.models.critic.optimizer) ? has(oldSelf.models.critic.optimizer)
+                && (has(self.models.critic.optimizer.weightDecay) ? has(oldSelf.models.critic.optimizer.weightDecay) &&
+                self.models.critic.optimizer.weightDecay == oldSelf.models.critic.optimizer.weightDecay : !(has(oldSelf.models.critic.optimizer.weightDecay)))
+                && (has(self.models.critic.optimizer.beta1) ? has(oldSelf.models.critic.optimizer.beta1) && self.models.critic.optimizer.beta1
+                == oldSelf.models.critic.optimizer.beta1 : !(has(oldSelf.models.critic.optimizer.beta1))) && (has(self.models.critic.optimizer.beta2)
+                ? has(oldSelf.models.critic.optimizer.beta2) && self.models.critic.optimizer.beta2 == oldSelf.models.critic.optimizer.beta2
+                : !(has(oldSelf.models.critic.optimizer.beta2))) && (has(self.models.critic.optimizer.epsilon) ? has(oldSelf.models.critic.optimizer.epsilon)
+                && self.models.critic.optimizer.epsilon == oldSelf.models.critic.optimizer.epsilon : !(has(oldSelf.models.critic.optimizer.epsilon)))
+                && (has(self.models.critic.optimizer.maxGradNorm) ? has(oldSelf.models.critic.optimizer.maxGradNorm) &&
+                self.models.critic.optimizer.maxGradNorm == oldSelf.models.critic.optimizer.maxGradNorm : !(has(oldSelf.models.critic.optimizer.maxGradNorm)))
+                && (has(self.models.critic.optimizer.schedule) ? has(oldSelf.models.critic.optimizer.schedule) && self.models.critic.optimizer.schedule
+                == oldSelf.models.critic.optimizer.schedule : !(has(oldSelf.models.critic.optimizer.schedule))) && (has(self.models.critic.optimizer.warmupRatio)
+                ? has(oldSelf.models.critic.optimizer.warmupRatio) && self.models.critic.optimizer.warmupRatio == oldSelf.models.critic.optimizer.warmupRatio
+                : !(has(oldSelf.models.critic.optimizer.warmupRatio))) && (has(self.models.critic.optimizer.warmupSteps)
+                ? has(oldSelf.models.critic.optimizer.warmupSteps) && self.models.critic.optimizer.warmupSteps == oldSelf.models.critic.optimizer.warmupSteps
+                : !(has(oldSelf.models.critic.optimizer.warmupSteps))) && (has(self.models.critic.optimizer.minLearningRateRatio)
+                ? has(oldSelf.models.critic.optimizer.minLearningRateRatio) && self.models.critic.optimizer.minLearningRateRatio
+                == oldSelf.models.critic.optimizer.minLearningRateRatio : !(has(oldSelf.models.critic.optimizer.minLearningRateRatio)))
+                : !(has(oldSelf.models.critic.optimizer))) && (has(self.models.critic.activationCheckpointing) ? has(oldSelf.models.critic.activationCheckpointing)
+                && self.models.critic.activationCheckpointing == oldSelf.models.critic.activationCheckpointing : !(has(oldSelf.models.critic.activationCheckpointing)))
+                && (has(self.models.critic.lora) ? has(oldSelf.models.critic.lora) && self.models.critic.lora == oldSelf.models.critic.lora
+                : !(has(oldSelf.models.critic.lora))) && (has(self.models.critic.balancingCoefficient) ? has(oldSelf.models.critic.balancingCoefficient)
+                && self.models.critic.balancingCoefficient == oldSelf.models.critic.balancingCoefficient : !(has(oldSelf.models.critic.balancingCoefficient)))
+                && (has(self.models.critic.freezeVision) ? has(oldSelf.models.critic.freezeVision) && self.models.critic.freezeVision
+                == oldSelf.models.critic.freezeVision : !(has(oldSelf.models.critic.freezeVision))) && (has(self.models.critic.randomWeights)
+                ? has(oldSelf.models.critic.randomWeights) && self.models.critic.randomWeights == oldSelf.models.critic.randomWeights
+                : !(has(oldSelf.models.critic.randomWeights))) : !(has(oldSelf.models.critic))) && (has(self.rewards)
+                ? has(oldSelf.rewards) && self.rewards.size() == oldSelf.rewards.size() && [0, 1, 2, 3, 4, 5, 6, 7, 8,
+                9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31].all(i, i >=
+                self.rewards.size() || (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) && self.rewards[i].path
+                == oldSelf.rewards[i].path : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision) ? has(oldSelf.rewards[i].revision)
+                && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision))) && (has(self.rewards[i].fromJob)
+                ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob : !(has(oldSelf.rewards[i].fromJob)))
+                && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode) && self.rewards[i].trustRemoteCode
+                == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode))) && (has(self.rewards[i].timeoutSeconds)
+                ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds == oldSelf.rewards[i].timeoutSeconds
+                : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes) ? has(oldSelf.rewards[i].memoryMegabytes)
+                && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes : !(has(oldSelf.rewards[i].memoryMegabytes)))
+                && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes) && self.rewards[i].outputKilobytes
+                == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes))) && (has(self.rewards[i].maxThreads)
+                ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads == oldSelf.rewards[i].maxThreads :
+                !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles) ? has(oldSelf.rewards[i].maxFiles)
+                && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles))) && (has(self.rewards[i].fileMegabytes)
+                ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes == oldSelf.rewards[i].fileMegabytes
+                : !(has(oldSelf.rewards[i].fileMegabytes))) && (self.rewards[i].type == oldSelf.rewards[i].type) && (has(self.rewards[i].name)
+                ? has(oldSelf.rewards[i].name) && self.rewards[i].name == oldSelf.rewards[i].name : !(has(oldSelf.rewards[i].name)))
+                && (has(self.rewards[i].concurrency) ? has(oldSelf.rewards[i].concurrency) && self.rewards[i].concurrency
+                == oldSelf.rewards[i].concurrency : !(has(oldSelf.rewards[i].concurrency))) && (has(self.rewards[i].errorScore)
+                ? has(oldSelf.rewards[i].errorScore) && self.rewards[i].errorScore == oldSelf.rewards[i].errorScore :
+                !(has(oldSelf.rewards[i].errorScore))) && (has(self.rewards[i].maxFailedGroups) ? has(oldSelf.rewards[i].maxFailedGroups)
+                && self.rewards[i].maxFailedGroups == oldSelf.rewards[i].maxFailedGroups : !(has(oldSelf.rewards[i].maxFailedGroups)))
+                && (has(self.rewards[i].__function__) ? has(oldSelf.rewards[i].__function__) && self.rewards[i].__function__
+                == oldSelf.rewards[i].__function__ : !(has(oldSelf.rewards[i].__function__))) && (has(self.rewards[i].signature)
+                ? has(oldSelf.rewards[i].signature) && self.rewards[i].signature == oldSelf.rewards[i].signature : !(has(oldSelf.rewards[i].signature)))
+                && (has(self.rewards[i].args) ? has(oldSelf.rewards[i].args) && self.rewards[i].args == oldSelf.rewards[i].args
+                : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].url) ? has(oldSelf.rewards[i].url) && self.rewards[i].url
+                == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url))) && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv)
+                && self.rewards[i].tokenEnv == oldSelf.rewards[i].tokenEnv : !(has(oldSelf.rewards[i].tokenEnv))) && (has(self.rewards[i].retries)
+                ? has(oldSelf.rewards[i].retries) && self.rewards[i].retries == oldSelf.rewards[i].retries : !(has(oldSelf.rewards[i].retries)))
+                && (has(self.rewards[i].label) ? has(oldSelf.rewards[i].label) && self.rewards[i].label == oldSelf.rewards[i].label
+                : !(has(oldSelf.rewards[i].label))) && (has(self.rewards[i].dtype) ? has(oldSelf.rewards[i].dtype) &&
+                self.rewards[i].dtype == oldSelf.rewards[i].dtype : !(has(oldSelf.rewards[i].dtype)))) : !(has(oldSelf.rewards)))
+                && (has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent))) && (self.data
+                == oldSelf.data) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling :
+                !(has(oldSelf.sampling))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize
+                : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
                 && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch)))
                 && (has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !(has(oldSelf.seed))) && (has(self.checkpoint)
-                ? has(oldSelf.checkpoint) && self.checkpoint == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) && (has(self.resumeFrom)
-                ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) && (has(self.evaluation)
-                ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation))) && (has(self.replay)
-                ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay))) && (has(self.hooks) ?
-                has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))) && (has(self.logging) ? has(oldSelf.logging)
-                && self.logging == oldSelf.logging : !(has(oldSelf.logging))) && (has(self.rehearsal) ? has(oldSelf.rehearsal)
-                && self.rehearsal == oldSelf.rehearsal : !(has(oldSelf.rehearsal)))'
+                && has(self.checkpoint.keepBest) ? has(oldSelf.checkpoint) && has(oldSelf.checkpoint.keepBest) && self.checkpoint.keepBest
+                == oldSelf.checkpoint.keepBest : !(has(oldSelf.checkpoint) && has(oldSelf.checkpoint.keepBest))) && (has(self.checkpoint)
+                && has(self.checkpoint.better) ? has(oldSelf.checkpoint) && has(oldSelf.checkpoint.better) && self.checkpoint.better
+                == oldSelf.checkpoint.better : !(has(oldSelf.checkpoint) && has(oldSelf.checkpoint.better))) && (has(self.resumeFrom)
+                ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) && (has(self.export)
+                ? has(oldSelf.export) && self.export == oldSelf.export : !(has(oldSelf.export))) && (has(self.evaluation)
+                && has(self.evaluation.samplesPerPrompt) ? has(oldSelf.evaluation) && has(oldSelf.evaluation.samplesPerPrompt)
+                && self.evaluation.samplesPerPrompt == oldSelf.evaluation.samplesPerPrompt : !(has(oldSelf.evaluation)
+                && has(oldSelf.evaluation.samplesPerPrompt))) && (has(self.evaluation) && has(self.evaluation.temperature)
+                ? has(oldSelf.evaluation) && has(oldSelf.evaluation.temperature) && self.evaluation.temperature == oldSelf.evaluation.temperature
+                : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.temperature))) && (has(self.evaluation) && has(self.evaluation.passThreshold)
+                ? has(oldSelf.evaluation) && has(oldSelf.evaluation.passThreshold) && self.evaluation.passThreshold ==
+                oldSelf.evaluation.passThreshold : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.passThreshold)))
+                && (has(self.evaluation) && has(self.evaluation.passReward) ? has(oldSelf.evaluation) && has(oldSelf.evaluation.passReward)
+                && self.evaluation.passReward == oldSelf.evaluation.passReward : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.passReward)))
+                && (has(self.evaluation) && has(self.evaluation.postProcess) ? has(oldSelf.evaluation) && has(oldSelf.evaluation.postProcess)
+                && self.evaluation.postProcess == oldSelf.evaluation.postProcess : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.postProcess)))
+                && (has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
+                && (has(self.hooks) ? has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks))) && (has(self.logging)
+                ? has(oldSelf.logging) && self.logging == oldSelf.logging : !(has(oldSelf.logging))) && (has(self.rehearsal)
+                ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal : !(has(oldSelf.rehearsal)))'
               messageExpression: '(!(has(self.accelerator) ? has(oldSelf.accelerator) && self.accelerator == oldSelf.accelerator
                 : !(has(oldSelf.accelerator))) ? ''spec.accelerator'' : !(has(self.profile) ? has(oldSelf.profile) &&
                 self.profile == oldSelf.profile : !(has(oldSelf.profile))) ? ''spec.profile'' : !(has(self.trainer) ?
@@ -1618,31 +1852,219 @@ spec:
                 && self.env == oldSelf.env : !(has(oldSelf.env))) ? ''spec.env'' : !(has(self.envFrom) ? has(oldSelf.envFrom)
                 && self.envFrom == oldSelf.envFrom : !(has(oldSelf.envFrom))) ? ''spec.envFrom'' : !(has(self.stallSeconds)
                 ? has(oldSelf.stallSeconds) && self.stallSeconds == oldSelf.stallSeconds : !(has(oldSelf.stallSeconds)))
-                ? ''spec.stallSeconds'' : !(has(self.algorithm) ? has(oldSelf.algorithm) && self.algorithm == oldSelf.algorithm
-                : !(has(oldSelf.algorithm))) ? ''spec.algorithm'' : !(has(self.allocation) ? has(oldSelf.allocation) &&
-                self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.devices)
+                ? ''spec.stallSeconds'' : !(self.algorithm.name == oldSelf.algorithm.name) ? ''spec.algorithm.name'' :
+                !(has(self.algorithm.samplesPerPrompt) ? has(oldSelf.algorithm.samplesPerPrompt) && self.algorithm.samplesPerPrompt
+                == oldSelf.algorithm.samplesPerPrompt : !(has(oldSelf.algorithm.samplesPerPrompt))) ? ''spec.algorithm.samplesPerPrompt''
+                : !(has(self.algorithm.klPlacement) ? has(oldSelf.algorithm.klPlacement) && self.algorithm.klPlacement
+                == oldSelf.algorithm.klPlacement : !(has(oldSelf.algorithm.klPlacement))) ? ''spec.algorithm.klPlacement''
+                : !(has(self.algorithm.klEstimator) ? has(oldSelf.algorithm.klEstimator) && self.algorithm.klEstimator
+                == oldSelf.algorithm.klEstimator : !(has(oldSelf.algorithm.klEstimator))) ? ''spec.algorithm.klEstimator''
+                : !(has(self.algorithm.maxStaleness) ? has(oldSelf.algorithm.maxStaleness) && self.algorithm.maxStaleness
+                == oldSelf.algorithm.maxStaleness : !(has(oldSelf.algorithm.maxStaleness))) ? ''spec.algorithm.maxStaleness''
+                : !(has(self.algorithm.importanceCorrection) ? has(oldSelf.algorithm.importanceCorrection) && self.algorithm.importanceCorrection
+                == oldSelf.algorithm.importanceCorrection : !(has(oldSelf.algorithm.importanceCorrection))) ? ''spec.algorithm.importanceCorrection''
+                : !(has(self.algorithm.importanceWeightCap) ? has(oldSelf.algorithm.importanceWeightCap) && self.algorithm.importanceWeightCap
+                == oldSelf.algorithm.importanceWeightCap : !(has(oldSelf.algorithm.importanceWeightCap))) ? ''spec.algorithm.importanceWeightCap''
+                : !(has(self.algorithm.routingReplay) ? has(oldSelf.algorithm.routingReplay) && self.algorithm.routingReplay
+                == oldSelf.algorithm.routingReplay : !(has(oldSelf.algorithm.routingReplay))) ? ''spec.algorithm.routingReplay''
+                : !(has(self.algorithm.miniBatches) ? has(oldSelf.algorithm.miniBatches) && self.algorithm.miniBatches
+                == oldSelf.algorithm.miniBatches : !(has(oldSelf.algorithm.miniBatches))) ? ''spec.algorithm.miniBatches''
+                : !(has(self.algorithm.updateEpochs) ? has(oldSelf.algorithm.updateEpochs) && self.algorithm.updateEpochs
+                == oldSelf.algorithm.updateEpochs : !(has(oldSelf.algorithm.updateEpochs))) ? ''spec.algorithm.updateEpochs''
+                : !(has(self.algorithm.entropyCoefficient) ? has(oldSelf.algorithm.entropyCoefficient) && self.algorithm.entropyCoefficient
+                == oldSelf.algorithm.entropyCoefficient : !(has(oldSelf.algorithm.entropyCoefficient))) ? ''spec.algorithm.entropyCoefficient''
+                : !(has(self.algorithm.clipLow) ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow
+                : !(has(oldSelf.algorithm.clipLow))) ? ''spec.algorithm.clipLow'' : !(has(self.algorithm.clipHigh) ? has(oldSelf.algorithm.clipHigh)
+                && self.algorithm.clipHigh == oldSelf.algorithm.clipHigh : !(has(oldSelf.algorithm.clipHigh))) ? ''spec.algorithm.clipHigh''
+                : !(has(self.algorithm.lossAveraging) ? has(oldSelf.algorithm.lossAveraging) && self.algorithm.lossAveraging
+                == oldSelf.algorithm.lossAveraging : !(has(oldSelf.algorithm.lossAveraging))) ? ''spec.algorithm.lossAveraging''
+                : !(has(self.algorithm.advantageScale) ? has(oldSelf.algorithm.advantageScale) && self.algorithm.advantageScale
+                == oldSelf.algorithm.advantageScale : !(has(oldSelf.algorithm.advantageScale))) ? ''spec.algorithm.advantageScale''
+                : !(has(self.algorithm.baseline) ? has(oldSelf.algorithm.baseline) && self.algorithm.baseline == oldSelf.algorithm.baseline
+                : !(has(oldSelf.algorithm.baseline))) ? ''spec.algorithm.baseline'' : !(has(self.algorithm.ratioLevel)
+                ? has(oldSelf.algorithm.ratioLevel) && self.algorithm.ratioLevel == oldSelf.algorithm.ratioLevel : !(has(oldSelf.algorithm.ratioLevel)))
+                ? ''spec.algorithm.ratioLevel'' : !(has(self.algorithm.maskTruncated) ? has(oldSelf.algorithm.maskTruncated)
+                && self.algorithm.maskTruncated == oldSelf.algorithm.maskTruncated : !(has(oldSelf.algorithm.maskTruncated)))
+                ? ''spec.algorithm.maskTruncated'' : !(has(self.algorithm.resampleRounds) ? has(oldSelf.algorithm.resampleRounds)
+                && self.algorithm.resampleRounds == oldSelf.algorithm.resampleRounds : !(has(oldSelf.algorithm.resampleRounds)))
+                ? ''spec.algorithm.resampleRounds'' : !(has(self.algorithm.gamma) ? has(oldSelf.algorithm.gamma) && self.algorithm.gamma
+                == oldSelf.algorithm.gamma : !(has(oldSelf.algorithm.gamma))) ? ''spec.algorithm.gamma'' : !(has(self.algorithm.gaeLambda)
+                ? has(oldSelf.algorithm.gaeLambda) && self.algorithm.gaeLambda == oldSelf.algorithm.gaeLambda : !(has(oldSelf.algorithm.gaeLambda)))
+                ? ''spec.algorithm.gaeLambda'' : !(has(self.algorithm.valueClip) ? has(oldSelf.algorithm.valueClip) &&
+                self.algorithm.valueClip == oldSelf.algorithm.valueClip : !(has(oldSelf.algorithm.valueClip))) ? ''spec.algorithm.valueClip''
+                : !(has(self.algorithm.normalizeRewards) ? has(oldSelf.algorithm.normalizeRewards) && self.algorithm.normalizeRewards
+                == oldSelf.algorithm.normalizeRewards : !(has(oldSelf.algorithm.normalizeRewards))) ? ''spec.algorithm.normalizeRewards''
+                : !(has(self.algorithm.normalizeAdvantages) ? has(oldSelf.algorithm.normalizeAdvantages) && self.algorithm.normalizeAdvantages
+                == oldSelf.algorithm.normalizeAdvantages : !(has(oldSelf.algorithm.normalizeAdvantages))) ? ''spec.algorithm.normalizeAdvantages''
+                : !(has(self.algorithm.lossNormalization) ? has(oldSelf.algorithm.lossNormalization) && self.algorithm.lossNormalization
+                == oldSelf.algorithm.lossNormalization : !(has(oldSelf.algorithm.lossNormalization))) ? ''spec.algorithm.lossNormalization''
+                : !(has(self.algorithm.calls) ? has(oldSelf.algorithm.calls) && self.algorithm.calls == oldSelf.algorithm.calls
+                : !(has(oldSelf.algorithm.calls))) ? ''spec.algorithm.calls'' : !(has(self.algorithm.rows) ? has(oldSelf.algorithm.rows)
+                && self.algorithm.rows == oldSelf.algorithm.rows : !(has(oldSelf.algorithm.rows))) ? ''spec.algorithm.rows''
+                : !(has(self.algorithm.args) ? has(oldSelf.algorithm.args) && self.algorithm.args == oldSelf.algorithm.args
+                : !(has(oldSelf.algorithm.args))) ? ''spec.algorithm.args'' : !(has(self.allocation) ? has(oldSelf.allocation)
+                && self.allocation == oldSelf.allocation : !(has(oldSelf.allocation))) ? ''spec.allocation'' : !(has(self.devices)
                 ? has(oldSelf.devices) && self.devices == oldSelf.devices : !(has(oldSelf.devices))) ? ''spec.devices''
-                : !(has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !(has(oldSelf.models)))
-                ? ''spec.models'' : !(has(self.rewards) ? has(oldSelf.rewards) && self.rewards == oldSelf.rewards : !(has(oldSelf.rewards)))
-                ? ''spec.rewards'' : !(has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent)))
-                ? ''spec.agent'' : !(has(self.data) ? has(oldSelf.data) && self.data == oldSelf.data : !(has(oldSelf.data)))
-                ? ''spec.data'' : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling :
-                !(has(oldSelf.sampling))) ? ''spec.sampling'' : !(has(self.steps) ? has(oldSelf.steps) && self.steps ==
-                oldSelf.steps : !(has(oldSelf.steps))) ? ''spec.steps'' : !(has(self.epochs) ? has(oldSelf.epochs) &&
-                self.epochs == oldSelf.epochs : !(has(oldSelf.epochs))) ? ''spec.epochs'' : !(has(self.batchSize) ? has(oldSelf.batchSize)
-                && self.batchSize == oldSelf.batchSize : !(has(oldSelf.batchSize))) ? ''spec.batchSize'' : !(has(self.maxTokensPerMicroBatch)
+                : !(has(self.models.actor.path) ? has(oldSelf.models.actor.path) && self.models.actor.path == oldSelf.models.actor.path
+                : !(has(oldSelf.models.actor.path))) ? ''spec.models.actor.path'' : !(has(self.models.actor.revision)
+                ? has(oldSelf.models.actor.revision) && self.models.actor.revision == oldSelf.models.actor.revision :
+                !(has(oldSelf.models.actor.revision))) ? ''spec.models.actor.revision'' : !(has(self.models.actor.fromJob)
+                ? has(oldSelf.models.actor.fromJob) && self.models.actor.fromJob == oldSelf.models.actor.fromJob : !(has(oldSelf.models.actor.fromJob)))
+                ? ''spec.models.actor.fromJob'' : !(has(self.models.actor.trustRemoteCode) ? has(oldSelf.models.actor.trustRemoteCode)
+                && self.models.actor.trustRemoteCode == oldSelf.models.actor.trustRemoteCode : !(has(oldSelf.models.actor.trustRemoteCode)))
+                ? ''spec.models.actor.trustRemoteCode'' : !(has(self.models.actor.backend) ? has(oldSelf.models.actor.backend)
+                && self.models.actor.backend == oldSelf.models.actor.backend : !(has(oldSelf.models.actor.backend))) ?
+                ''spec.models.actor.backend'' : !(has(self.models.actor.backendOptions) ? has(oldSelf.models.actor.backendOptions)
+                && self.models.actor.backendOptions == oldSelf.models.actor.backendOptions : !(has(oldSelf.models.actor.backendOptions)))
+                ? ''spec.models.actor.backendOptions'' : !(has(self.models.actor.dtype) ? has(oldSelf.models.actor.dtype)
+                && self.models.actor.dtype == oldSelf.models.actor.dtype : !(has(oldSelf.models.actor.dtype))) ? ''spec.models.actor.dtype''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.weightDecay) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.weightDecay) && self.models.actor.optimizer.weightDecay == oldSelf.models.actor.optimizer.weightDecay
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.weightDecay))) ? ''spec.models.actor.optimizer.weightDecay''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.beta1) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.beta1) && self.models.actor.optimizer.beta1 == oldSelf.models.actor.optimizer.beta1
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.beta1))) ? ''spec.models.actor.optimizer.beta1''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.beta2) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.beta2) && self.models.actor.optimizer.beta2 == oldSelf.models.actor.optimizer.beta2
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.beta2))) ? ''spec.models.actor.optimizer.beta2''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.epsilon) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.epsilon) && self.models.actor.optimizer.epsilon == oldSelf.models.actor.optimizer.epsilon
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.epsilon))) ? ''spec.models.actor.optimizer.epsilon''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.maxGradNorm) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.maxGradNorm) && self.models.actor.optimizer.maxGradNorm == oldSelf.models.actor.optimizer.maxGradNorm
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.maxGradNorm))) ? ''spec.models.actor.optimizer.maxGradNorm''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.schedule) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.schedule) && self.models.actor.optimizer.schedule == oldSelf.models.actor.optimizer.schedule
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.schedule))) ? ''spec.models.actor.optimizer.schedule''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.warmupRatio) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.warmupRatio) && self.models.actor.optimizer.warmupRatio == oldSelf.models.actor.optimizer.warmupRatio
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.warmupRatio))) ? ''spec.models.actor.optimizer.warmupRatio''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.warmupSteps) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.warmupSteps) && self.models.actor.optimizer.warmupSteps == oldSelf.models.actor.optimizer.warmupSteps
+                : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.warmupSteps))) ? ''spec.models.actor.optimizer.warmupSteps''
+                : !(has(self.models.actor.optimizer) && has(self.models.actor.optimizer.minLearningRateRatio) ? has(oldSelf.models.actor.optimizer)
+                && has(oldSelf.models.actor.optimizer.minLearningRateRatio) && self.models.actor.optimizer.minLearningRateRatio
+                == oldSelf.models.actor.optimizer.minLearningRateRatio : !(has(oldSelf.models.actor.optimizer) && has(oldSelf.models.actor.optimizer.minLearningRateRatio)))
+                ? ''spec.models.actor.optimizer.minLearningRateRatio'' : !(has(self.models.actor.activationCheckpointing)
+                ? has(oldSelf.models.actor.activationCheckpointing) && self.models.actor.activationCheckpointing == oldSelf.models.actor.activationCheckpointing
+                : !(has(oldSelf.models.actor.activationCheckpointing))) ? ''spec.models.actor.activationCheckpointing''
+                : !(has(self.models.actor.lora) ? has(oldSelf.models.actor.lora) && self.models.actor.lora == oldSelf.models.actor.lora
+                : !(has(oldSelf.models.actor.lora))) ? ''spec.models.actor.lora'' : !(has(self.models.actor.balancingCoefficient)
+                ? has(oldSelf.models.actor.balancingCoefficient) && self.models.actor.balancingCoefficient == oldSelf.models.actor.balancingCoefficient
+                : !(has(oldSelf.models.actor.balancingCoefficient))) ? ''spec.models.actor.balancingCoefficient'' : !(has(self.models.actor.freezeVision)
+                ? has(oldSelf.models.actor.freezeVision) && self.models.actor.freezeVision == oldSelf.models.actor.freezeVision
+                : !(has(oldSelf.models.actor.freezeVision))) ? ''spec.models.actor.freezeVision'' : !(has(self.models.actor.randomWeights)
+                ? has(oldSelf.models.actor.randomWeights) && self.models.actor.randomWeights == oldSelf.models.actor.randomWeights
+                : !(has(oldSelf.models.actor.randomWeights))) ? ''spec.models.actor.randomWeights'' : !(has(self.models.reference)
+                ? has(oldSelf.models.reference) && self.models.reference == oldSelf.models.reference : !(has(oldSelf.models.reference)))
+                ? ''spec.models.reference'' : !(has(self.models.critic) ? has(oldSelf.models.critic) && (has(self.models.critic.path)
+                ? has(oldSelf.models.critic.path) && self.models.critic.path == oldSelf.models.critic.path : !(has(oldSelf.models.critic.path)))
+                && (has(self.models.critic.revision) ? has(oldSelf.models.critic.revision) && self.models.critic.revision
+                == oldSelf.models.critic.revision : !(has(oldSelf.models.critic.revision))) && (has(self.models.critic.fromJob)
+                ? has(oldSelf.models.critic.fromJob) && self.models.critic.fromJob == oldSelf.models.critic.fromJob :
+                !(has(oldSelf.models.critic.fromJob))) && (has(self.models.critic.trustRemoteCode) ? has(oldSelf.models.critic.trustRemoteCode)
+                && self.models.critic.trustRemoteCode == oldSelf.models.critic.trustRemoteCode : !(has(oldSelf.models.critic.trustRemoteCode)))
+                && (has(self.models.critic.backend) ? has(oldSelf.models.critic.backend) && self.models.critic.backend
+                == oldSelf.models.critic.backend : !(has(oldSelf.models.critic.backend))) && (has(self.models.critic.backendOptions)
+                ? has(oldSelf.models.critic.backendOptions) && self.models.critic.backendOptions == oldSelf.models.critic.backendOptions
+                : !(has(oldSelf.models.critic.backendOptions))) && (has(self.models.critic.dtype) ? has(oldSelf.models.critic.dtype)
+                && self.models.critic.dtype == oldSelf.models.critic.dtype : !(has(oldSelf.models.critic.dtype))) && (has(self.models.critic.optimizer)
+                ? has(oldSelf.models.critic.optimizer) && (has(self.models.critic.optimizer.weightDecay) ? has(oldSelf.models.critic.optimizer.weightDecay)
+                && self.models.critic.optimizer.weightDecay == oldSelf.models.critic.optimizer.weightDecay : !(has(oldSelf.models.critic.optimizer.weightDecay)))
+                && (has(self.models.critic.optimizer.beta1) ? has(oldSelf.models.critic.optimizer.beta1) && self.models.critic.optimizer.beta1
+                == oldSelf.models.critic.optimizer.beta1 : !(has(oldSelf.models.critic.optimizer.beta1))) && (has(self.models.critic.optimizer.beta2)
+                ? has(oldSelf.models.critic.optimizer.beta2) && self.models.critic.optimizer.beta2 == oldSelf.models.critic.optimizer.beta2
+                : !(has(oldSelf.models.critic.optimizer.beta2))) && (has(self.models.critic.optimizer.epsilon) ? has(oldSelf.models.critic.optimizer.epsilon)
+                && self.models.critic.optimizer.epsilon == oldSelf.models.critic.optimizer.epsilon : !(has(oldSelf.models.critic.optimizer.epsilon)))
+                && (has(self.models.critic.optimizer.maxGradNorm) ? has(oldSelf.models.critic.optimizer.maxGradNorm) &&
+                self.models.critic.optimizer.maxGradNorm == oldSelf.models.critic.optimizer.maxGradNorm : !(has(oldSelf.models.critic.optimizer.maxGradNorm)))
+                && (has(self.models.critic.optimizer.schedule) ? has(oldSelf.models.critic.optimizer.schedule) && self.models.critic.optimizer.schedule
+                == oldSelf.models.critic.optimizer.schedule : !(has(oldSelf.models.critic.optimizer.schedule))) && (has(self.models.critic.optimizer.warmupRatio)
+                ? has(oldSelf.models.critic.optimizer.warmupRatio) && self.models.critic.optimizer.warmupRatio == oldSelf.models.critic.optimizer.warmupRatio
+                : !(has(oldSelf.models.critic.optimizer.warmupRatio))) && (has(self.models.critic.optimizer.warmupSteps)
+                ? has(oldSelf.models.critic.optimizer.warmupSteps) && self.models.critic.optimizer.warmupSteps == oldSelf.models.critic.optimizer.warmupSteps
+                : !(has(oldSelf.models.critic.optimizer.warmupSteps))) && (has(self.models.critic.optimizer.minLearningRateRatio)
+                ? has(oldSelf.models.critic.optimizer.minLearningRateRatio) && self.models.critic.optimizer.minLearningRateRatio
+                == oldSelf.models.critic.optimizer.minLearningRateRatio : !(has(oldSelf.models.critic.optimizer.minLearningRateRatio)))
+                : !(has(oldSelf.models.critic.optimizer))) && (has(self.models.critic.activationCheckpointing) ? has(oldSelf.models.critic.activationCheckpointing)
+                && self.models.critic.activationCheckpointing == oldSelf.models.critic.activationCheckpointing : !(has(oldSelf.models.critic.activationCheckpointing)))
+                && (has(self.models.critic.lora) ? has(oldSelf.models.critic.lora) && self.models.critic.lora == oldSelf.models.critic.lora
+                : !(has(oldSelf.models.critic.lora))) && (has(self.models.critic.balancingCoefficient) ? has(oldSelf.models.critic.balancingCoefficient)
+                && self.models.critic.balancingCoefficient == oldSelf.models.critic.balancingCoefficient : !(has(oldSelf.models.critic.balancingCoefficient)))
+                && (has(self.models.critic.freezeVision) ? has(oldSelf.models.critic.freezeVision) && self.models.critic.freezeVision
+                == oldSelf.models.critic.freezeVision : !(has(oldSelf.models.critic.freezeVision))) && (has(self.models.critic.randomWeights)
+                ? has(oldSelf.models.critic.randomWeights) && self.models.critic.randomWeights == oldSelf.models.critic.randomWeights
+                : !(has(oldSelf.models.critic.randomWeights))) : !(has(oldSelf.models.critic))) ? ''spec.models.critic''
+                : !(has(self.rewards) ? has(oldSelf.rewards) && self.rewards.size() == oldSelf.rewards.size() && [0, 1,
+                2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29,
+                30, 31].all(i, i >= self.rewards.size() || (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) &&
+                self.rewards[i].path == oldSelf.rewards[i].path : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision)
+                ? has(oldSelf.rewards[i].revision) && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision)))
+                && (has(self.rewards[i].fromJob) ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob
+                : !(has(oldSelf.rewards[i].fromJob))) && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode)
+                && self.rewards[i].trustRemoteCode == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode)))
+                && (has(self.rewards[i].timeoutSeconds) ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds
+                == oldSelf.rewards[i].timeoutSeconds : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes)
+                ? has(oldSelf.rewards[i].memoryMegabytes) && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes
+                : !(has(oldSelf.rewards[i].memoryMegabytes))) && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes)
+                && self.rewards[i].outputKilobytes == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes)))
+                && (has(self.rewards[i].maxThreads) ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads
+                == oldSelf.rewards[i].maxThreads : !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles)
+                ? has(oldSelf.rewards[i].maxFiles) && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles)))
+                && (has(self.rewards[i].fileMegabytes) ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes
+                == oldSelf.rewards[i].fileMegabytes : !(has(oldSelf.rewards[i].fileMegabytes))) && (self.rewards[i].type
+                == oldSelf.rewards[i].type) && (has(self.rewards[i].name) ? has(oldSelf.rewards[i].name) && self.rewards[i].name
+                == oldSelf.rewards[i].name : !(has(oldSelf.rewards[i].name))) && (has(self.rewards[i].concurrency) ? has(oldSelf.rewards[i].concurrency)
+                && self.rewards[i].concurrency == oldSelf.rewards[i].concurrency : !(has(oldSelf.rewards[i].concurrency)))
+                && (has(self.rewards[i].errorScore) ? has(oldSelf.rewards[i].errorScore) && self.rewards[i].errorScore
+                == oldSelf.rewards[i].errorScore : !(has(oldSelf.rewards[i].errorScore))) && (has(self.rewards[i].maxFailedGroups)
+                ? has(oldSelf.rewards[i].maxFailedGroups) && self.rewards[i].maxFailedGroups == oldSelf.rewards[i].maxFailedGroups
+                : !(has(oldSelf.rewards[i].maxFailedGroups))) && (has(self.rewards[i].__function__) ? has(oldSelf.rewards[i].__function__)
+                && self.rewards[i].__function__ == oldSelf.rewards[i].__function__ : !(has(oldSelf.rewards[i].__function__)))
+                && (has(self.rewards[i].signature) ? has(oldSelf.rewards[i].signature) && self.rewards[i].signature ==
+                oldSelf.rewards[i].signature : !(has(oldSelf.rewards[i].signature))) && (has(self.rewards[i].args) ? has(oldSelf.rewards[i].args)
+                && self.rewards[i].args == oldSelf.rewards[i].args : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].url)
+                ? has(oldSelf.rewards[i].url) && self.rewards[i].url == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url)))
+                && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv) && self.rewards[i].tokenEnv == oldSelf.rewards[i].tokenEnv
+                : !(has(oldSelf.rewards[i].tokenEnv))) && (has(self.rewards[i].retries) ? has(oldSelf.rewards[i].retries)
+                && self.rewards[i].retries == oldSelf.rewards[i].retries : !(has(oldSelf.rewards[i].retries))) && (has(self.rewards[i].label)
+                ? has(oldSelf.rewards[i].label) && self.rewards[i].label == oldSelf.rewards[i].label : !(has(oldSelf.rewards[i].label)))
+                && (has(self.rewards[i].dtype) ? has(oldSelf.rewards[i].dtype) && self.rewards[i].dtype == oldSelf.rewards[i].dtype
+                : !(has(oldSelf.rewards[i].dtype)))) : !(has(oldSelf.rewards))) ? ''spec.rewards'' : !(has(self.agent)
+                ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent))) ? ''spec.agent'' : !(self.data
+                == oldSelf.data) ? ''spec.data'' : !(has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling
+                : !(has(oldSelf.sampling))) ? ''spec.sampling'' : !(has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize
+                == oldSelf.batchSize : !(has(oldSelf.batchSize))) ? ''spec.batchSize'' : !(has(self.maxTokensPerMicroBatch)
                 ? has(oldSelf.maxTokensPerMicroBatch) && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch
                 : !(has(oldSelf.maxTokensPerMicroBatch))) ? ''spec.maxTokensPerMicroBatch'' : !(has(self.seed) ? has(oldSelf.seed)
-                && self.seed == oldSelf.seed : !(has(oldSelf.seed))) ? ''spec.seed'' : !(has(self.checkpoint) ? has(oldSelf.checkpoint)
-                && self.checkpoint == oldSelf.checkpoint : !(has(oldSelf.checkpoint))) ? ''spec.checkpoint'' : !(has(self.resumeFrom)
-                ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom))) ? ''spec.resumeFrom''
-                : !(has(self.evaluation) ? has(oldSelf.evaluation) && self.evaluation == oldSelf.evaluation : !(has(oldSelf.evaluation)))
-                ? ''spec.evaluation'' : !(has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
+                && self.seed == oldSelf.seed : !(has(oldSelf.seed))) ? ''spec.seed'' : !(has(self.checkpoint) && has(self.checkpoint.keepBest)
+                ? has(oldSelf.checkpoint) && has(oldSelf.checkpoint.keepBest) && self.checkpoint.keepBest == oldSelf.checkpoint.keepBest
+                : !(has(oldSelf.checkpoint) && has(oldSelf.checkpoint.keepBest))) ? ''spec.checkpoint.keepBest'' : !(has(self.checkpoint)
+                && has(self.checkpoint.better) ? has(oldSelf.checkpoint) && has(oldSelf.checkpoint.better) && self.checkpoint.better
+                == oldSelf.checkpoint.better : !(has(oldSelf.checkpoint) && has(oldSelf.checkpoint.better))) ? ''spec.checkpoint.better''
+                : !(has(self.resumeFrom) ? has(oldSelf.resumeFrom) && self.resumeFrom == oldSelf.resumeFrom : !(has(oldSelf.resumeFrom)))
+                ? ''spec.resumeFrom'' : !(has(self.export) ? has(oldSelf.export) && self.export == oldSelf.export : !(has(oldSelf.export)))
+                ? ''spec.export'' : !(has(self.evaluation) && has(self.evaluation.samplesPerPrompt) ? has(oldSelf.evaluation)
+                && has(oldSelf.evaluation.samplesPerPrompt) && self.evaluation.samplesPerPrompt == oldSelf.evaluation.samplesPerPrompt
+                : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.samplesPerPrompt))) ? ''spec.evaluation.samplesPerPrompt''
+                : !(has(self.evaluation) && has(self.evaluation.temperature) ? has(oldSelf.evaluation) && has(oldSelf.evaluation.temperature)
+                && self.evaluation.temperature == oldSelf.evaluation.temperature : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.temperature)))
+                ? ''spec.evaluation.temperature'' : !(has(self.evaluation) && has(self.evaluation.passThreshold) ? has(oldSelf.evaluation)
+                && has(oldSelf.evaluation.passThreshold) && self.evaluation.passThreshold == oldSelf.evaluation.passThreshold
+                : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.passThreshold))) ? ''spec.evaluation.passThreshold''
+                : !(has(self.evaluation) && has(self.evaluation.passReward) ? has(oldSelf.evaluation) && has(oldSelf.evaluation.passReward)
+                && self.evaluation.passReward == oldSelf.evaluation.passReward : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.passReward)))
+                ? ''spec.evaluation.passReward'' : !(has(self.evaluation) && has(self.evaluation.postProcess) ? has(oldSelf.evaluation)
+                && has(oldSelf.evaluation.postProcess) && self.evaluation.postProcess == oldSelf.evaluation.postProcess
+                : !(has(oldSelf.evaluation) && has(oldSelf.evaluation.postProcess))) ? ''spec.evaluation.postProcess''
+                : !(has(self.replay) ? has(oldSelf.replay) && self.replay == oldSelf.replay : !(has(oldSelf.replay)))
                 ? ''spec.replay'' : !(has(self.hooks) ? has(oldSelf.hooks) && self.hooks == oldSelf.hooks : !(has(oldSelf.hooks)))
                 ? ''spec.hooks'' : !(has(self.logging) ? has(oldSelf.logging) && self.logging == oldSelf.logging : !(has(oldSelf.logging)))
                 ? ''spec.logging'' : !(has(self.rehearsal) ? has(oldSelf.rehearsal) && self.rehearsal == oldSelf.rehearsal
-                : !(has(oldSelf.rehearsal))) ? ''spec.rehearsal'' : ''spec'') + ": cannot be changed. Create a new job;
-                with resumeFrom it goes on from this one''s checkpoint."'
+                : !(has(oldSelf.rehearsal))) ? ''spec.rehearsal'' : ''spec'') + ": cannot be changed. To fork the run,
+                create a job with another name, the new value and resumeFrom: {path: <this job''s status.outputUri>}.
+                What can be changed: steps, epochs, learning rates, the KL coefficient, rewards'' weights, and when to
+                checkpoint and evaluate."'
           status:
             type: object
             properties:

@@ -101,6 +101,7 @@ class Report(Message):
     waiting_for_servers: bool = False
     checkpoint_step: int | None = None
     rehearsal: bool = False
+    result: str = ""  # once it has finished, what there is to say of its model
     load: Load | None = None  # trainer 0, with generation servers
     checkup: Checkup | None = None  # trainer 0, with several ranks
     # These come last, since the end of a pod's last words may be cut off.

@@ -90,17 +90,39 @@ def test_only_what_can_change_during_a_run_may_be_updated(team):
     team.change("fixed", suspend=True, backoffLimit=9, ttlSecondsAfterFinished=1, generation={"replicas": 5})
     team.change("fixed", suspend=None, generation=None)
     refused = {
-        "steps": {"steps": None},
         "seed": {"seed": 1},
-        "models": {"models": {"actor": {"path": "other/model"}}},
-        "rewards": {"rewards": [{"type": "math", "weight": 0.5}]},
+        "models.actor.path": {"models": {"actor": {"path": "other/model"}}},
+        "models.actor.optimizer.beta1": {"models": {"actor": {"optimizer": {"learningRate": 0.1, "beta1": 0.5}}}},
+        "models.critic": {"models": {"critic": {"optimizer": {"learningRate": 0.1}}}},
+        "algorithm.clipLow": {"algorithm": {"klCoefficient": 0.1, "clipLow": 0.1}},
+        "checkpoint.keepBest": {"checkpoint": {"keepBest": "eval/reward"}},
+        "rewards": {"rewards": [{"type": "code", "weight": 0.5}]},
         "trainer": {"trainer": {"template": {"spec": {"nodeSelector": {"pool": "b"}}}}},
         "env": {"env": [{"name": "A", "value": "2"}]},
         "generation.weightSync": {"generation": {"weightSync": "storage"}},
     }
     for field, change in refused.items():
-        with pytest.raises(Refused, match=rf"spec\.{field}: .*cannot be changed"):
+        with pytest.raises(Refused, match=rf"spec\.{field}: .*cannot be changed. To fork the run.*resumeFrom"):
             team.change("fixed", **change)
+
+
+def test_the_steerable_settings_can_be_added_changed_and_removed(team):
+    def rewards(weight=None, **more):
+        own = {"type": "python", "function": "a:b", "args": {"n": 1}} | more
+        return [{"type": "math"}, own | ({} if weight is None else {"weight": weight})]
+
+    critic = {"optimizer": {"beta1": 0.5}}
+    team.submit("steered", algorithm={"name": "ppo"}, models={"critic": critic}, rewards=rewards()[1:])
+    for number in (1, 2.5, None):
+        whole, rate = number and int(number), {"optimizer": {"learningRate": number}}
+        change = {"models": {"actor": rate, "critic": rate}, "algorithm": {"klCoefficient": number}, "steps": whole}
+        intervals = {"checkpoint": {"everySteps": whole, "everySeconds": whole}, "evaluation": {"everySteps": whole}}
+        team.change("steered", rewards=rewards(number), **change, **intervals)
+    for other in (rewards(2, function="a:c"), rewards(args={"n": 2}), rewards(name="n"), rewards()[:1], None):
+        with pytest.raises(Refused, match=r"spec\.rewards: cannot be changed"):
+            team.change("steered", rewards=other)
+    with pytest.raises(Refused, match=r"spec\.models\.critic: cannot be changed"):
+        team.change("steered", models={"critic": {"optimizer": None}})
 
 
 def test_autoscale_can_be_added_and_changed_but_not_made_invalid(team):

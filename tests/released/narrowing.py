@@ -39,7 +39,7 @@ def _narrowings(old, new, path):
         "required": not set(new.get("required", ())) <= set(old.get("required", ())),
         "default": _default(old) != _default(new),
         "unknown fields": old.get(_ANY_FIELD) and not new.get(_ANY_FIELD),
-        "rules": any(_binds_old_fields(rule, old) for rule in _rules(new) - _rules(old)),
+        "rules": any(_binds_old_fields(rule, old) for rule in _rules(new) if _is_new(rule, _rules(old))),
     }
     found = [f"{path}: {key}" for key in (*narrower, *(key for key, broken in checks.items() if broken))]
     for name, field in old.get("properties", {}).items():
@@ -61,6 +61,12 @@ def _rules(field):
         fixed = re.findall(r"'spec(\.[\w.]+)'", rule.get("messageExpression", ""))
         rules |= {(path, "immutable") for path in fixed} or {(rule.get("fieldPath", ""), rule["rule"])}
     return rules
+
+
+def _is_new(rule, known):
+    """What could not change as a whole may be told apart into fields."""
+    wholes = [path for path, kind in known if kind == "immutable" == rule[1]]
+    return rule not in known and not any(rule[0].startswith(f"{whole}.") for whole in wholes)
 
 
 def _binds_old_fields(rule, field):

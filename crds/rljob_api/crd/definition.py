@@ -1,13 +1,11 @@
 """The CustomResourceDefinition."""
 
-from collections.abc import Iterator
-
-from rljob_api.crd.schema import Schema, flat_schema, has_mutable, structural
-from rljob_api.spec.job import GROUP, KIND, MAX_NAME_LENGTH, NAME_PATTERN, PLURAL, VERSION, RLJobSpec
+from rljob_api.crd.immutability import immutability_rule
+from rljob_api.crd.schema import Schema, flat_schema, spec_schema, structural
+from rljob_api.spec.job import GROUP, KIND, MAX_NAME_LENGTH, NAME_PATTERN, PLURAL, VERSION
 from rljob_api.status import JobStatus
 
 _RULES = "x-kubernetes-validations"
-_IMMUTABLE = "cannot be changed. Create a new job; with resumeFrom it goes on from this one's checkpoint."
 _NAME_RULE = {
     "rule": f"self.metadata.name.size() <= {MAX_NAME_LENGTH} && self.metadata.name.matches('{NAME_PATTERN}')",
     "message": f"metadata.name must be at most {MAX_NAME_LENGTH} lower-case letters, digits and hyphens, "
@@ -97,11 +95,11 @@ def definition() -> Schema:
 
 
 def _spec() -> Schema:
-    flat = flat_schema(RLJobSpec)
+    flat = spec_schema()
     rules = [{"fieldPath": path, "rule": rule, "message": message} for path, rule, message in _SPEC_RULES]
     return structural(flat, with_defaults=True) | {
         "description": "What to train, and on what.",
-        _RULES: [*rules, _immutability_rule(flat)],
+        _RULES: [*rules, immutability_rule(flat)],
     }
 
 
@@ -112,31 +110,3 @@ def _status() -> Schema:
     status["properties"]["conditions"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
     # It has one writer, so the API server need not track who owns each field. That was a quarter of a write's cost.
     return status | {"x-kubernetes-map-type": "atomic"}
-
-
-def _immutability_rule(spec: Schema) -> Schema:
-    """One rule, which a status write leaves at its first test. A rule for each field tripled that write's cost."""
-    tests = {".".join(path): f"({_unchanged(path)})" for path in _immutable(spec)}
-    first_changed = "".join(f"!{test} ? 'spec.{field}' : " for field, test in tests.items())
-    return {
-        "rule": f"self == oldSelf || {' && '.join(tests.values())}",
-        "messageExpression": f"({first_changed}'spec') + \": {_IMMUTABLE}\"",
-    }
-
-
-def _immutable(section: Schema, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
-    for name, field in section.get("properties", {}).items():
-        if not has_mutable(field):
-            yield (*path, name)
-        elif not field.get("mutable"):
-            yield from _immutable(field, (*path, name))
-
-
-def _unchanged(path: tuple[str, ...]) -> str:
-    """A rule on the field itself would not run when the field is added or removed, so this one is on the spec."""
-    new, old = (
-        " && ".join(f"has({'.'.join((root, *path[: depth + 1]))})" for depth in range(len(path)))
-        for root in ("self", "oldSelf")
-    )
-    field = ".".join(path)
-    return f"{new} ? {old} && self.{field} == oldSelf.{field} : !({old})"

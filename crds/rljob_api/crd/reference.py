@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-from rljob_api.crd.schema import Schema, default_of, flat_schema
-from rljob_api.spec import RLJobSpec
+from rljob_api.crd.schema import Schema, default_of, flat_schema, spec_schema
 from rljob_api.status import JobStatus
 
 _INTRODUCTION = """# Field reference
 
 Every field of an RLJob. `kubectl explain rljob.spec` gives the same from a cluster. After a job is created, only the
-fields marked *changeable* can be changed.
+fields marked *changeable* can be changed: see [steering a run](steering.md).
 """
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _TYPES = {"string": "text", "object": "mapping", None: "any"}
@@ -17,7 +16,7 @@ _TYPES = {"string": "text", "object": "mapping", None: "any"}
 
 def reference() -> str:
     described: dict[str, str] = {}
-    spec = _sections("spec", flat_schema(RLJobSpec), described)
+    spec = _sections("spec", spec_schema(), described)
     status = _sections("status", flat_schema(JobStatus), described)
     return "\n".join([_INTRODUCTION, *spec, *status])
 

@@ -5,6 +5,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rljob_api.spec import RLJobSpec
+from rljob_api.steering import STEERABLE
+
 Schema = dict[str, Any]
 
 _SCHEMALESS = "x-kubernetes-preserve-unknown-fields"
@@ -66,5 +69,16 @@ def structural(node: Schema, with_defaults: bool = False) -> Schema:
     return result
 
 
+def spec_schema() -> Schema:
+    """The spec's flat schema, in which the steerable fields are marked mutable too."""
+    schema = flat_schema(RLJobSpec)
+    for path in STEERABLE:
+        node = schema
+        for name in path.replace("[]", "").split("."):
+            node = node.get("items", node)["properties"][name]
+        node["mutable"] = True
+    return schema
+
+
 def has_mutable(node: Schema) -> bool:
-    return bool(node.get("mutable")) or any(map(has_mutable, node.get("properties", {}).values()))
+    return bool(node.get("mutable")) or any(map(has_mutable, node.get("items", node).get("properties", {}).values()))

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rljob_api.lifecycle.edits import follow_edit, note_refusal
 from rljob_api.lifecycle.servers import run_servers
 from rljob_api.lifecycle.trainers import close_attempt, judge_attempt, note_progress, open_attempt, run_attempt
 from rljob_api.lifecycle.turn import Turn
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
+from rljob_api.spec import RLJobSpec
 from rljob_api.spec.pods import PodSettings
 from rljob_api.status import JobStatus, Phase
 
@@ -34,19 +36,26 @@ class Decision:
 
 
 def decide(
-    spec: PodSettings,
+    spec: RLJobSpec,
     plan: Plan,
     status: JobStatus,
     workers: Sequence[Worker],
     now: float,
     *,
     obstacle: Obstacle | None = None,
+    refusal: Cause | None = None,
     retry_seconds: float = 5,
 ) -> Decision:
-    """`retry_seconds` is the delay after a first failure. It doubles with each further one, up to 64 times."""
+    """`retry_seconds` is the delay after a first failure. It doubles with each further one, up to 64 times.
+
+    `refusal` is what is wrong with the last edit. `spec` then has the settings from before it.
+    """
     turn = Turn(spec, status.clone(), workers, now, retry_seconds)
     if not turn.status.finished:
         note_progress(turn, plan)
+    note_refusal(turn, refusal)
+    follow_edit(turn, spec)
+    if not turn.status.finished:
         judge_attempt(turn, plan)
     if turn.status.finished:
         return _conclude(turn)

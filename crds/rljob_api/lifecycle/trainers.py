@@ -7,7 +7,7 @@ from rljob_api.lifecycle.sizing import pin_choice, raise_requests, shrink_micro_
 from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn, cause_of, most_telling
 from rljob_api.lifecycle.workers import Cause, Obstacle, Worker, WorkerId
 from rljob_api.plan import Plan
-from rljob_api.protocol import Ending, Outcome, Report
+from rljob_api.protocol import MAX_EDITS, Ending, Outcome, Report
 from rljob_api.status import JobStatus, Phase, Progress
 
 # When one trainer fails its peers follow. This long is given to them, to learn which of them was first.
@@ -38,6 +38,8 @@ def note_progress(turn: Turn, plan: Plan) -> None:
             metrics={name: float(f"{value:.6g}") for name, value in finite[:_MAX_METRICS]} or known,
             checkpoint_step=report.checkpoint_step,
         )
+    if report.edits is not None:
+        status.edits = [edit.model_copy(update={"field": edit.field[:128]}) for edit in report.edits[-MAX_EDITS:]]
     status.progress.activity = report.activity[:256]
     status.network = report.checkup.network[:256] if report.checkup else status.network
     if turn.spec.forgive_failures_after_checkpoint and (status.progress.checkpoint_step or 0) > _failed_beyond(status):
@@ -76,7 +78,8 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
     if succeeded:
         report = _report(turn, turn.status.attempt)
         what = "The rehearsal, on tiny random models, finished" if report and report.rehearsal else "Finished"
-        turn.enter(Phase.SUCCEEDED, Cause("Completed", f"{what} at step {turn.status.progress.step}."))
+        note = f" {report.result[: MAX_MESSAGE_LENGTH // 4]}" if report and report.result else ""
+        turn.enter(Phase.SUCCEEDED, Cause("Completed", f"{what} at step {turn.status.progress.step}.{note}"))
         return
     number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
     outcome = troubles[number]

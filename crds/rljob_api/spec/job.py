@@ -12,6 +12,7 @@ from rljob_api.spec.algorithm import AlgorithmSpec
 from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.checkpoint import CheckpointSpec, ResumeFrom
 from rljob_api.spec.data import DataSpec
+from rljob_api.spec.export import ExportSpec
 from rljob_api.spec.models import ModelsSpec
 from rljob_api.spec.monitoring import EvaluationSpec, HooksSpec, LoggingSpec, ReplaySpec
 from rljob_api.spec.pods import PodSettings
@@ -63,7 +64,10 @@ class RLJobSpec(PodSettings):
     )
     seed: int = Field(0, ge=0, lt=1 << 53, description="Decides the data order, the samples and any new weights.")
     checkpoint: CheckpointSpec = Field(CheckpointSpec(), description="When checkpoints are taken and how many stay.")
-    resume_from: ResumeFrom | None = Field(None, description="Go on from another job's checkpoint.")
+    resume_from: ResumeFrom | None = Field(
+        None, description="Go on from another job's checkpoint. An eval job evaluates it."
+    )
+    export: ExportSpec = Field(ExportSpec(), description="The form of the trained model, and where else it goes.")
     evaluation: EvaluationSpec = Field(EvaluationSpec(), description="How data.eval is evaluated.")
     replay: ReplaySpec | None = Field(None, description="Train on earlier steps' rollouts too.")
     hooks: HooksSpec = Field(HooksSpec(), description="Your functions, called around each step.")
@@ -136,6 +140,19 @@ class RLJobSpec(PodSettings):
                 raise FieldError(f"evaluation.{field}", "there is nothing to evaluate. Add a source to data.eval.")
             if field != "everySteps" and not self.algorithm.generates:
                 raise FieldError(f"evaluation.{field}", f"{name} is evaluated by its loss, without samples. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_result(self) -> Self:
+        actor = self.models.actor
+        for field, given in (("export", self.export.as_written()), ("checkpoint.keepBest", self.checkpoint.keep_best)):
+            if given and not self.algorithm.trains:
+                raise FieldError(field, f"{self.algorithm.name} trains no model. Remove it.")
+        if self.checkpoint.keep_best and not self.evaluation.every_steps:
+            raise FieldError("checkpoint.keepBest", "it needs evaluations. Set data.eval and evaluation.everySteps.")
+        if not self.export.merge_lora and (not actor.lora or actor.random_weights):
+            problem = "no file holds its random base" if actor.lora else "models.actor has no lora"
+            raise FieldError("export.mergeLora", f"adapters cannot be written alone, since {problem}. Remove it.")
         return self
 
     @model_validator(mode="after")

@@ -38,10 +38,18 @@ class WandbSpec(Section):
     entity: str | None = Field(None, max_length=128, description="The team or user that owns it.")
 
 
+class MlflowSpec(Section):
+    experiment: str = Field(min_length=1, max_length=256, description="The experiment, which is created if need be.")
+    url: str | None = Field(
+        None, max_length=2048, pattern=r"^https?://", description="The tracking server. Left out: MLFLOW_TRACKING_URI."
+    )
+
+
 class LoggingSpec(Section):
     samples_per_step: int = Field(16, ge=0, le=4096, description="How many of a step's samples go to samples.jsonl.")
     tensorboard: bool = Field(False, description="Also write metrics for TensorBoard.")
     wandb: WandbSpec | None = Field(None, description="Also send metrics to Weights & Biases.")
+    mlflow: MlflowSpec | None = Field(None, description="Also send metrics to an MLflow tracking server.")
     profile_steps: list[Annotated[int, Field(ge=1)]] = Field(
         [], max_length=16, description="Steps to record a profiler trace of."
     )

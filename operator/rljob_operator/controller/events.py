@@ -20,6 +20,8 @@ _NORMAL = (
     "Loading",
     "AllocationChosen",
     "Resized",
+    "Edited",
+    "Extended",
     "Training",
     "Completed",
     "Suspending",

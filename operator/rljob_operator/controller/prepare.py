@@ -1,14 +1,13 @@
 """What must hold and exist before a job's first start. Each step can be done again, so a crash here is harmless."""
 
 from rljob_api.bundle import UPLOADING_LABEL
-from rljob_api.lifecycle import WorkerId
 from rljob_api.status import JobStatus, Phase, Pinned
 from rljob_operator.controller.cache import Cache
 from rljob_operator.controller.requests import create, together
 from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import Key
-from rljob_operator.jobs.objects.pods import choose_image, worker_pod
+from rljob_operator.jobs.objects.pods import check_pods, choose_image
 from rljob_operator.jobs.objects.queues import choose_scheduler
 from rljob_operator.jobs.objects.shared import files_digest, network_policies, pinned_files, secret
 from rljob_operator.jobs.objects.storage import claim_of, inputs_of, new_claim, output_uri
@@ -59,9 +58,7 @@ class Preparer:
             key_id=key_id(self._key),
         )
         # A bad template or profile shows now, not after the jobs that this one waits for have run.
-        worker_pod(job, pinned, WorkerId("trainer", 0, 0), self._config)
-        if has_servers:
-            worker_pod(job, pinned, WorkerId("generation", 0, 0), self._config)
+        check_pods(job, pinned, self._config)
         sources = dict.fromkeys(replica.model.from_job for replica in job.plan.replicas)
         # One that has failed ends the wait for the others.
         statuses = {name: await self._status_of(job, name) for name in sources if name}
@@ -85,6 +82,8 @@ class Preparer:
         if other and other.status.finished:
             body = await self._api.get(JOBS, job.names.namespace, name)
             other = Job.read(body) if body else None
+            if other and other.status.observed_generation not in (None, other.definition.generation):
+                raise Blocked("WaitingForJob", f"fromJob names the job {name}, which has just been edited.")
         if other and other.status.phase is Phase.FAILED:
             message = f"fromJob names the job {name}, which failed. {other.status.reason}: {other.status.message}"
             raise Blocked("DependencyFailed", message, fatal=True)

@@ -142,8 +142,9 @@ class Reconciler:
         status.pinned = status.pinned and pin_digests(status.pinned, pods)
 
         def decide_with(obstacle: Obstacle | None) -> Decision:
-            now, retry = self._clock(), self._config.retry_seconds
-            return decide(job.spec, job.plan, status, workers, now, obstacle=obstacle, retry_seconds=retry)
+            state = job.spec, job.plan, status, workers, self._clock()
+            refusal, retry = job.definition.refusal, self._config.retry_seconds
+            return decide(*state, obstacle=obstacle, refusal=refusal, retry_seconds=retry)
 
         if status.attempt_start_time is not None:
             return decide_with(memory.obstacle)

@@ -55,12 +55,15 @@ class Restorer:
         body = secret(job, self._key)
         if not await self._secret_is_missing(body):
             return
-        done = "was deleted, and has been made again."
+        is_new = job.secret_name != job.names.stem and not any(pod.worker.id.role == "trainer" for pod in pods)
+        done = "holds the edited settings." if is_new else "was deleted, and has been made again."
         if pinned.key_id != key_id(self._key) and job.plan.generation and job.plan.generation.decoupled:
             # Pods that hold the old token would refuse every new one. They go first, so a crash here leaves none.
             await together(self._api.delete(PODS, job.names.namespace, pod.name, pod.uid) for pod in pods)
             done += " Its token is a new one, so the job's pods are replaced."
-        if await create(self._api, body):
+        elif is_new:
+            done = ""
+        if await create(self._api, body) and done:
             await self._tell(job, body, done)
 
     async def _secret_is_missing(self, body: Object) -> bool:

@@ -8,7 +8,8 @@ from rljob_api.errors import UserError
 from rljob_api.lifecycle import Cause, Obstacle
 from rljob_api.plan import Plan, make_plan
 from rljob_api.spec import RLJobSpec
-from rljob_api.status import JobStatus
+from rljob_api.status import JobStatus, Steering
+from rljob_api.steering import with_values
 from rljob_api.validation import parse_spec
 from rljob_operator.jobs.names import Key, Names
 from rljob_operator.kube.kinds import Object
@@ -29,11 +30,26 @@ class Definition:
     written: Object
     generation: int
     choice: Choice | None = None
+    accepted: Steering | None = None
 
     @cached_property
     def parsed(self) -> tuple[RLJobSpec, Plan] | Cause:
+        """After an edit that made it invalid, it has the training settings that were last accepted."""
+        if self.refusal and self.accepted:
+            return self._parse(with_values(self.written, self.accepted.values))
+        return self._as_written
+
+    @property
+    def refusal(self) -> Cause | None:
+        return self._as_written if isinstance(self._as_written, Cause) else None
+
+    @cached_property
+    def _as_written(self) -> tuple[RLJobSpec, Plan] | Cause:
+        return self._parse(self.written)
+
+    def _parse(self, written: Object) -> tuple[RLJobSpec, Plan] | Cause:
         try:
-            spec = with_choice(parse_spec(self.written), self.choice)
+            spec = with_choice(parse_spec(written), self.choice)
             return spec, make_plan(spec)
         except UserError as error:
             return Cause(error.reason, str(error))
@@ -53,7 +69,7 @@ class Job:
         metadata = body["metadata"]
         names = Names(metadata["namespace"], metadata["name"], metadata["uid"])
         status = JobStatus.model_validate(body.get("status") or {})
-        definition = Definition(body["spec"], metadata["generation"], status.choice)
+        definition = Definition(body["spec"], metadata["generation"], status.choice, status.steering)
         known = earlier.definition if earlier and earlier.names == names else None
         if known and (known.generation, known.choice) == (definition.generation, definition.choice):
             definition = known
@@ -67,6 +83,12 @@ class Job:
     @property
     def uid(self) -> str:
         return self.names.uid
+
+    @property
+    def secret_name(self) -> str:
+        """The Secret holds the spec and cannot change, so every edit of the training settings brings a new one."""
+        generation = self.status.steering.generation if self.status.steering else 1
+        return self.names.stem if generation == 1 else f"{self.names.stem}-edit-{generation}"
 
     @property
     def spec(self) -> RLJobSpec:

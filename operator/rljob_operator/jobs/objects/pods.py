@@ -57,6 +57,13 @@ def worker_pod(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Ob
         raise Blocked("InvalidPod", message, fatal=True) from None
 
 
+def check_pods(job: Job, pinned: Pinned, config: Config) -> None:
+    """Raises Blocked for a template or a profile of which no pod can be made."""
+    for role in _roles(job):
+        if _section(job, role).template or _chosen_profile(job, role, config):
+            worker_pod(job, pinned, WorkerId(role, 0, 0), config)
+
+
 def _build(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Object:
     pod, on_gpu = _layered(job, pinned, worker, config)
     requested: dict[WorkerRole, Needs] = {}
@@ -123,7 +130,7 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
     chart = config.worker
     names, cache, staging = job.names, chart.model_cache, job.spec.generation.staging_size
     files = [{"configMap": {"name": names.files(index)}} for index in range(len(job.spec.files))]
-    spec_file = {"secretName": names.stem, "items": [{"key": SPEC_KEY, "path": SPEC_KEY}]}
+    spec_file = {"secretName": job.secret_name, "items": [{"key": SPEC_KEY, "path": SPEC_KEY}]}
     shared = {"sizeLimit": shared_memory_limit(devices_of(job.plan, role))}
     sources: dict[tuple[str, str], Object] = {
         ("rljob-spec", _SPEC_FOLDER): {"secret": spec_file},
@@ -234,14 +241,14 @@ def _assignment(
 
 def _fixed(job: Job, pinned: Pinned, worker: WorkerId, assignment: Assignment) -> Object:
     """What no template may change, since the life cycle depends on it."""
-    names, name = job.names, job.names.pod(worker)
+    names, name, secret = job.names, job.names.pod(worker), job.secret_name
     # The kubelet expands $(NAME) in a value. Only the pod's address may be, never a manifest's text.
     text = assignment.model_dump_json().replace("$", "$$")
     text = text.replace(f'"advertisedHost":"{_ADDRESS_VARIABLE}"', f'"advertisedHost":"$({_ADDRESS_VARIABLE})"')
     env = [
         {"name": _ADDRESS_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-        {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": names.stem, "key": TOKEN_KEY}}},
-        {"name": READ_TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": names.stem, "key": READ_TOKEN_KEY}}},
+        {"name": TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": TOKEN_KEY}}},
+        {"name": READ_TOKEN_VARIABLE, "valueFrom": {"secretKeyRef": {"name": secret, "key": READ_TOKEN_KEY}}},
         {"name": ASSIGNMENT_VARIABLE, "value": text},
     ]
     container = {

@@ -57,7 +57,7 @@ def secret(job: Job, key: bytes) -> Object:
         TOKEN_KEY: full_token(key, job.uid),
         READ_TOKEN_KEY: read_token(key, job.uid),
     }
-    metadata = job.names.metadata(job.names.stem)
+    metadata = job.names.metadata(job.secret_name)
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "stringData": content}
 
 
