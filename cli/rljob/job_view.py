@@ -38,7 +38,7 @@ def print_submitted(jobs: Sequence[Job], output: Format | None, dry_run: bool) -
     else:
         for job in jobs:
             done = f"has {job.status.phase.lower()} already; to train again, use another --name"
-            said = "would be accepted" if dry_run else done if job.status.finished else "submitted"
+            said = "would be accepted" if dry_run else done if job.is_over else "submitted"
             print(f"{job.namespace}/{job.name} {said}")
 
 

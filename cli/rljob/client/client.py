@@ -6,15 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rljob.client.archive import Archive
 from rljob.client.job import Job
-from rljob.client.packing import pack
+from rljob.client.packing import Packed, pack
+from rljob.client.upload import upload_to_bucket, upload_to_claim
+from rljob_api.bundle import UPLOADING_LABEL
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest, load_manifest
-from rljob_api.overrides import apply_override
+from rljob_api.overrides import apply_overrides
 from rljob_api.spec.job import RLJob
 from rljob_api.validation import parse_job
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.history import Json, names_of
+from rljob_operator.jobs.source import Source
 from rljob_operator.kube.client import Kube
 from rljob_operator.kube.errors import ApiError
 from rljob_operator.kube.kinds import JOBS, Kind, version_path
@@ -28,9 +32,7 @@ def read_manifest(job: Submittable, name: str | None = None, overrides: Sequence
     overrides = [*overrides, *([f"metadata.name={name!r}"] if name is not None else [])]
     if isinstance(job, RLJob | Mapping):
         document = job.as_written() if isinstance(job, RLJob) else dict(job)
-        for override in overrides:
-            document = apply_override(document, override)
-        return Manifest((parse_job(document),), (), Path.cwd())
+        return Manifest((parse_job(apply_overrides([document], overrides)[0]),), (), Path.cwd())
     manifest = load_manifest(Path(job), overrides)
     if name is not None and len(manifest.jobs) > 1:
         raise ManifestError(f"{job}: holds several RLJobs, which cannot all be named {name}. Name them in the file.")
@@ -43,10 +45,11 @@ class Client:
     def __init__(self, namespace: str | None = None, context: str | None = None, kubeconfig: str | None = None) -> None:
         self._kube, self._chosen = Kube.from_kubeconfig(context, kubeconfig), namespace
         self.namespace = namespace or self._kube.namespace
+        self.source: Source = ClusterSource(self._kube)
 
     def get(self, name: str) -> Job:
         try:
-            return Job(self._kube, ClusterSource(self._kube).job(self.namespace, name))
+            return Job(self._kube, self.source.job(self.namespace, name))
         except ApiError as error:
             if error.status == 404:
                 raise ApiError(404, f"There is no job `{name}` in {self.namespace}. See `rljob list -A`.") from None
@@ -57,23 +60,41 @@ class Client:
         listed = ClusterSource(self._kube).listed(None if all_namespaces else self.namespace, selector)
         return [Job(self._kube, job, glance) for job, glance in listed]
 
-    def submit(self, job: Submittable, name: str | None = None, overrides: Sequence[str] = ()) -> Job:
-        """Applies one job, with the local files that it names. `overrides` are `path=value`, as for --set."""
+    def submit(
+        self,
+        job: Submittable,
+        name: str | None = None,
+        overrides: Sequence[str] = (),
+        include: Sequence[str | os.PathLike[str]] = (),
+    ) -> Job:
+        """Applies one job, with the local files that it names and those in `include`. `overrides` are as for --set."""
         manifest = read_manifest(job, name, overrides)
         manifest.only_job()
-        return self.apply(manifest)[0]
+        return self.apply(manifest, include=list(map(Path, include)))[0]
 
-    def apply(self, manifest: Manifest, dry_run: bool = False) -> list[Job]:
+    def apply(self, manifest: Manifest, dry_run: bool = False, include: Sequence[Path] = ()) -> list[Job]:
         """Applies all that a manifest holds. The server is asked first whether it would take every job."""
-        packed = [pack(manifest, job) for job in manifest.jobs]
-        checked = [Job(self._kube, self._apply_job(job, dry_run=True)) for job, _ in packed]
+        packed = [pack(manifest, job, include) for job in manifest.jobs]
+        checked = list(map(self.check, packed))
         if dry_run:
             return checked
+        self.apply_others(manifest)
+        return list(map(self.start, packed))
+
+    def check(self, packed: Packed) -> Job:
+        """The job as the server would store it. Nothing is stored."""
+        return Job(self._kube, self._apply_job(packed.job, dry_run=True))
+
+    def apply_others(self, manifest: Manifest) -> None:
         for other in manifest.others:
             self._apply(other)
-        return [self._submit(job, files) for job, files in packed]
 
-    def _submit(self, job: Json, files: Json | None) -> Job:
+    def start(self, packed: Packed) -> Job:
+        job, files, archive = packed
+        if archive and (uri := job["spec"].get("storage", {}).get("uri")):
+            upload_to_bucket(uri, archive)
+        elif archive and not self._has_its_bundle(job):
+            return self._start_after_upload(job, archive)
         if files:
             self._apply(files)
         stored = self._apply_job(job)
@@ -84,6 +105,28 @@ class Client:
             with suppress(ApiError):  # some clusters keep that to those who may delete it; then it merely stays
                 self._apply(files | {"metadata": metadata}, manager=f"rljob-{names.uid}")
         return Job(self._kube, stored)
+
+    def _has_its_bundle(self, job: Json) -> bool:
+        """A job's bundle cannot be changed, so one that exists and is not waiting has this one."""
+        try:
+            name = job["metadata"].get("name")
+            stored = name and self._kube.get(JOBS.path(self._namespace_of(job), name))
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return False
+        return bool(stored) and UPLOADING_LABEL not in stored["metadata"].get("labels", {})
+
+    def _start_after_upload(self, job: Json, archive: Archive) -> Job:
+        """The job comes first, since the operator makes its claim. A label holds it back meanwhile."""
+        if job["spec"].get("suspend"):
+            fix = "Submit it with --set suspend=false, and then run `rljob suspend`."
+            raise ManifestError(f"spec.suspend: a suspended job gets no claim for its local files. {fix}")
+        labels = job["metadata"].get("labels", {}) | {UPLOADING_LABEL: "true"}
+        waiting = Job(self._kube, self._apply_job(job | {"metadata": job["metadata"] | {"labels": labels}}))
+        upload_to_claim(self._kube, waiting, archive)
+        release = {"metadata": {"uid": waiting.manifest["metadata"]["uid"], "labels": {UPLOADING_LABEL: None}}}
+        return Job(self._kube, self._kube.request("PATCH", JOBS.path(waiting.namespace, waiting.name), release))
 
     def _apply_job(self, job: Json, dry_run: bool = False) -> Json:
         query: Json = {"dryRun": "All" if dry_run else None, "fieldValidation": "Strict"}

@@ -4,16 +4,15 @@ import io
 import shutil
 import tarfile
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
+from rljob.client.claim_pod import running
 from rljob_api.errors import UserError
 from rljob_api.lifecycle import WorkerId
-from rljob_api.spec.pods import WORKER_CONTAINER
 from rljob_api.status import JobStatus, Phase
 from rljob_operator.jobs.history import Json, names_of
+from rljob_operator.jobs.objects.upload import CLAIM_MOUNT, claim_pod
 from rljob_operator.kube.client import Kube
 from rljob_operator.kube.errors import ApiError
 from rljob_operator.kube.exec import output_of
@@ -21,9 +20,6 @@ from rljob_operator.kube.kinds import PODS
 
 _MODEL = "model"
 _CLAIM_SCHEME = "pvc://"
-_MOUNT = "/storage"
-_START_SECONDS = 900
-_POD_SECONDS = 12 * 3600  # it ends by itself, should this process be killed
 
 
 def download(kube: Kube, job: Json, target: Path) -> Path:
@@ -68,9 +64,9 @@ def _from_storage(uri: str, folder: Path) -> None:
 
 def _from_claim(kube: Kube, job: Json, status: JobStatus, staging: Path) -> None:
     claim, _, folder = (status.output_uri or "").removeprefix(_CLAIM_SCHEME).partition("/")
-    command = ("tar", "-C", f"{_MOUNT}/{folder}", "-cf", "-", _MODEL)
+    command = ("tar", "-C", f"{CLAIM_MOUNT}/{folder}", "-cf", "-", _MODEL)
     with (
-        _running(kube, _reader_pod(kube, job, status, claim)) as pod,
+        running(kube, _reader_pod(kube, job, status, claim)) as pod,
         output_of(kube, job["metadata"]["namespace"], pod, command) as output,
     ):
         with tarfile.open(fileobj=output, mode="r|", bufsize=1 << 20) as archive:
@@ -84,48 +80,6 @@ def _reader_pod(kube: Kube, job: Json, status: JobStatus, claim: str) -> Json:
     like: Json = {"securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}}
     like["imagePullSecrets"] = job["spec"].get("imagePullSecrets", [])
     with suppress(ApiError):
-        trainer = kube.get(PODS.path(names.namespace, names.pod(WorkerId("trainer", 0, status.attempt))))["spec"]
-        like = {key: trainer[key] for key in (*like, "tolerations", "nodeSelector") if key in trainer}
-    resources = {"cpu": "100m", "memory": "128Mi"}
-    container = {
-        "name": WORKER_CONTAINER,
-        "image": status.pinned.trainer_image if status.pinned else None,
-        "imagePullPolicy": "IfNotPresent",
-        "command": ["sleep", str(_POD_SECONDS)],
-        "resources": {"requests": resources, "limits": resources | {"cpu": "1"}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "volumeMounts": [{"name": "storage", "mountPath": _MOUNT, "readOnly": True}],
-    }
-    metadata = {"namespace": names.namespace, "generateName": f"{names.name}-download-"}
-    spec = {
-        "restartPolicy": "Never",
-        "automountServiceAccountToken": False,
-        "terminationGracePeriodSeconds": 0,
-        "containers": [container],
-        "volumes": [{"name": "storage", "persistentVolumeClaim": {"claimName": claim, "readOnly": True}}],
-    }
-    return {
-        "apiVersion": "v1",
-        "kind": "Pod",
-        "metadata": metadata | {"ownerReferences": [names.reference]},
-        "spec": like | spec,
-    }
-
-
-@contextmanager
-def _running(kube: Kube, pod: Json) -> Iterator[str]:
-    namespace, deadline = pod["metadata"]["namespace"], time.monotonic() + _START_SECONDS
-    name = kube.request("POST", PODS.path(namespace), pod)["metadata"]["name"]
-    route = PODS.path(namespace, name)
-    try:
-        while (status := kube.get(route)["status"])["phase"] != "Running":
-            if status["phase"] != "Pending" or time.monotonic() > deadline:
-                details = [*status.get("conditions", ()), status]
-                details += [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-                why = " ".join(filter(None, (detail.get("message") for detail in details)))
-                raise OSError(f"the pod that was to read the claim is {status['phase']}. {why}")
-            time.sleep(0.5)
-        yield name
-    finally:
-        with suppress(ApiError):
-            kube.request("DELETE", route)
+        like = kube.get(PODS.path(names.namespace, names.pod(WorkerId("trainer", 0, status.attempt))))["spec"]
+    image = status.pinned.trainer_image if status.pinned else None
+    return claim_pod(names, {"generateName": f"{names.name}-download-"}, like, image, claim, read_only=True)

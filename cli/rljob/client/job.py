@@ -44,6 +44,12 @@ class Job:
         return JobStatus.model_validate(self.manifest.get("status") or {})
 
     @property
+    def is_over(self) -> bool:
+        """It has finished, and no edit that could extend it is still waiting for the operator."""
+        status, generation = self.status, self.manifest["metadata"].get("generation", 0)
+        return status.finished and (status.observed_generation or generation) >= generation
+
+    @property
     def summary(self) -> Json:
         """The job's line in `rljob list`."""
         return summarize(self.manifest, self._glance)
@@ -68,7 +74,7 @@ class Job:
                     heard_at = time.monotonic()
                     if status != last:
                         yield (last := status)
-                    if status.finished:
+                    if self.is_over:
                         return
             except ApiError as error:
                 if (error.status < 500 and error.status != 429) or time.monotonic() > heard_at + _OUTAGE_SECONDS:

@@ -1,5 +1,6 @@
 """The commands for jobs in a cluster."""
 
+import logging
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -8,7 +9,17 @@ from typing import Annotated
 import typer
 
 import rljob
-from rljob.commands.options import Context, JobName, Kubeconfig, ManifestFile, Namespace, Output, Overrides
+from rljob.commands.options import (
+    Context,
+    Include,
+    JobName,
+    Kubeconfig,
+    ManifestFile,
+    Namespace,
+    NewName,
+    Output,
+    Overrides,
+)
 
 
 class Role(StrEnum):
@@ -18,8 +29,9 @@ class Role(StrEnum):
 
 def submit(
     file: ManifestFile,
-    name: Annotated[str | None, typer.Option("--name", help="In place of the manifest's name.")] = None,
+    name: NewName = None,
     overrides: Overrides = None,
+    include: Include = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Watch the job until it has finished.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only ask the cluster whether it would take it.")] = False,
     output: Output = None,
@@ -27,15 +39,22 @@ def submit(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Apply a manifest to the cluster, with the small local files that it names."""
+    """Apply a manifest to the cluster, with the local files, packages and models that it names."""
     from rljob.client.client import read_manifest
     from rljob.job_view import follow_job, print_submitted
 
     manifest = read_manifest(file, name, overrides or ())
-    jobs = rljob.Client(namespace, context, kubeconfig).apply(manifest, dry_run)
+    tell_of_uploads()
+    jobs = rljob.Client(namespace, context, kubeconfig).apply(manifest, dry_run, include or ())
     print_submitted(jobs, output, dry_run)
     for job in jobs if follow and not dry_run else ():
         follow_job(job, output)
+
+
+def tell_of_uploads() -> None:
+    log = logging.getLogger("rljob.client")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
 
 
 def list_jobs(

@@ -13,7 +13,8 @@ from rljob_api.errors import UserError
 if TYPE_CHECKING:
     from rljob_operator.jobs.source import Source
 
-_LOOPBACK = "127.0.0.1"
+_LOOPBACK, _PORT = "127.0.0.1", 8470
+DEFAULT_URL = f"http://{_LOOPBACK}:{_PORT}/"
 
 
 def dashboard(
@@ -21,7 +22,7 @@ def dashboard(
         list[Path] | None,
         typer.Argument(metavar="[FOLDER]...", help="Output folders, or folders of them. Left out: the cluster."),
     ] = None,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any free one.")] = 8470,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback. 0 takes any free one.")] = _PORT,
     open_browser: Annotated[bool, typer.Option("--open", help="Open it in the browser.")] = False,
     namespace: Annotated[str | None, typer.Option("--namespace", "-n", help="Left out: all that you may see.")] = None,
     context: Context = None,
@@ -32,7 +33,7 @@ def dashboard(
 
     from rljob_operator.dashboard import for_this_machine
 
-    source = _folder_source(folders) if folders else _cluster_source(namespace, context, kubeconfig)
+    source = folder_source(folders) if folders else _cluster_source(namespace, context, kubeconfig)
     try:
         listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:
@@ -44,7 +45,7 @@ def dashboard(
     web.run_app(for_this_machine(source), sock=listener, print=None, access_log=None, shutdown_timeout=1)
 
 
-def _folder_source(folders: list[Path]) -> "Source":
+def folder_source(folders: list[Path]) -> "Source":
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"{folder} is not a folder. Name one that `rljob run` wrote to, such as outputs.")

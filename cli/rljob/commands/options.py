@@ -6,10 +6,21 @@ from typing import Annotated
 
 import typer
 
+_SET_HELP = "Change a field, as in seed=1, or in one job of several, as in sft:seed=1. Repeatable."
+
 ManifestFile = Annotated[Path, typer.Argument(metavar="FILE", help="The manifest.")]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="PATH=VALUE", help="Change a field, as in algorithm.klCoefficient=0.02. Repeatable."),
+    typer.Option("--set", metavar="PATH=VALUE", help=_SET_HELP),
+]
+OneJob = Annotated[str | None, typer.Option("--job", metavar="NAME", help="Only this job, in a file with several.")]
+NewName = Annotated[str | None, typer.Option("--name", help="In place of the manifest's name.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="First remove what an earlier run of the same job left in its folder.")
+]
+Include = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", help="Also carry this file or folder, which your code opens by itself. Repeatable."),
 ]
 JobName = Annotated[str, typer.Argument(metavar="NAME", help="The job.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="Left out: the context's namespace.")]

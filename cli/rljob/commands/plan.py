@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from rljob.commands.options import ManifestFile, Overrides
+from rljob.commands.options import ManifestFile, OneJob, Overrides
 
 
 def plan(
     file: ManifestFile,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each job.")] = False,
     overrides: Overrides = None,
+    only: OneJob = None,
     model_config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The config.json of models that are not on this machine.")
     ] = None,
@@ -37,7 +38,7 @@ def plan(
     from rljob_api.plan import make_plan
 
     manifest = load_manifest(file, overrides or ())
-    for job in manifest.jobs:
+    for job in manifest.chosen(only):
         hardware = find_hardware(job.spec, gpu, device_memory)
         if job.spec.allocation == AUTO and sys.stderr.isatty():
             print(f"{job.name}: searching, which for hundreds of devices can take minutes...", file=sys.stderr)

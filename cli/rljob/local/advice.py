@@ -60,7 +60,7 @@ def other_inputs(placed: Placed, replaced: list[str]) -> str:
 
 def _how_to_start_over(placed: Placed) -> str:
     stale = [folder for folder in placed.followers if Store(folder).children()]
-    return f"To start over, choose another --output, or remove: {shlex.join([placed.output, *stale])}"
+    return f"To start over, add --overwrite, choose another --output, or remove: {shlex.join([placed.output, *stale])}"
 
 
 def _inputs_of_checkpoints(spec: RLJobSpec) -> tuple[str, ...]:

@@ -3,10 +3,13 @@
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rljob.local.devices import Devices
 from rljob.local.display import Display, short_path
-from rljob.local.order import place_jobs
+from rljob.local.order import place_jobs, place_one
+from rljob.local.overwrite import remove_outputs
 from rljob.local.process import Starter, start_python
 from rljob.local.runner import LocalRun
 from rljob.local.summary import summarize
@@ -24,24 +27,33 @@ _TICK_SECONDS = 0.2
 
 
 def run_manifest(
-    manifest: Manifest, output: str | None, verbose: bool = False, starter: Starter = start_python
+    manifest: Manifest,
+    output: str | None,
+    verbose: bool = False,
+    starter: Starter = start_python,
+    only: str | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """Returns only if every job has succeeded."""
-    for job in manifest.jobs:
-        _check(manifest, job)
-    for number, placed in enumerate(place_jobs(manifest, output)):
+    """Returns only if every job, or the `only` one, has succeeded."""
+    jobs = manifest.chosen(only)
+    for job in jobs:
+        check_job(manifest, job)
+    order = [place_one(manifest, jobs[0], output)] if only else place_jobs(manifest, output)
+    if overwrite:
+        remove_outputs(manifest, order)
+    for number, placed in enumerate(order):
         print(end="\n" if number else "")
         with LocalRun(manifest, placed, verbose, starter) as run:
             if run.start.finished:
-                print(f"{run.job.name} has already finished. To train it again, remove {short_path(placed.output)}.")
+                print(f"{run.job.name} has already finished. To train it again, add --overwrite.")
                 for warning in run.start.warnings:
                     print(printable(f"warning: {warning}"))
             else:
-                _follow(run, verbose)
-            print(f"\n{summarize(run.store, run.spec.rehearsal)}", flush=True)
+                _follow(run, verbose, overwrite)
+            print(f"\n{summarize(run.store, run.spec)}", flush=True)
 
 
-def _check(manifest: Manifest, job: RLJob) -> None:
+def check_job(manifest: Manifest, job: RLJob) -> None:
     if job.spec.suspend:
         raise ManifestError("spec.suspend: is true, so nothing would run. Add --set suspend=false.")
     plan = make_plan(job.spec)
@@ -54,32 +66,43 @@ def _check(manifest: Manifest, job: RLJob) -> None:
     Devices.find(job.spec, plan)
 
 
-def _follow(run: LocalRun, verbose: bool) -> None:
+@contextmanager
+def counting_interruptions() -> Iterator[list[int]]:
+    """The signals so far, which meanwhile end nothing."""
     signals: list[int] = []
     handlers = {
         number: signal.signal(number, lambda number, _: signals.append(number))
         for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
-        with Display(run, plain=verbose) as display:
-            display.say(_introduction(run))
-            for note in run.notes:
-                display.say(f"note: {note}")
-            while not run.over and len(signals) < 2:
-                if signals and not run.status.finished:
-                    display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
-                    run.suspend()
-                run.tick()
-                display.update()
-                time.sleep(_TICK_SECONDS)
+        yield signals
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def same_command(overwrite: bool) -> str:
+    return "The same command without --overwrite" if overwrite else "The same command"
+
+
+def _follow(run: LocalRun, verbose: bool, overwrite: bool) -> None:
+    with counting_interruptions() as signals, Display(run, plain=verbose) as display:
+        display.say(_introduction(run))
+        for note in run.notes:
+            display.say(f"note: {note}")
+        while not run.over and len(signals) < 2:
+            if signals and not run.status.finished:
+                display.say("Stopping after a checkpoint. Press Ctrl-C again to stop at once.")
+                run.suspend()
+            run.tick()
+            display.update()
+            time.sleep(_TICK_SECONDS)
     if run.status.phase is Phase.FAILED:
         raise _failure(run, verbose)
     if run.status.phase is not Phase.SUCCEEDED:
         step = run.status.progress.checkpoint_step
-        print(f"Stopped. The same command {f'resumes from step {step}' if step else 'starts it again'}.", flush=True)
+        does = f"resumes from step {step}" if step else "starts it again"
+        print(f"Stopped. {same_command(overwrite)} {does}.", flush=True)
         sys.exit(128 + signals[0])
 
 

@@ -20,6 +20,7 @@ class Devices:
     plan: Plan
     gpus: list[str]  # empty on a CPU
     threads: int  # for each device
+    needed: int  # at most, when the job has all the servers that it may have
 
     @classmethod
     def find(cls, spec: RLJobSpec, plan: Plan, gpus: list[str] | None = None) -> Self:
@@ -41,7 +42,7 @@ class Devices:
             raise ManifestError(f"spec.allocation: takes {needed} devices, and {have}. Try --set {fix}.")
         # With no staleness, trainer and servers take turns, so each may have every CPU.
         busy = needed if spec.algorithm.max_staleness else max(plan.trainer_devices, serving)
-        return cls(plan, gpus, max(1, usable_cpus() // busy))
+        return cls(plan, gpus, max(1, usable_cpus() // busy), needed)
 
     def gpus_of(self, worker: WorkerId) -> list[str]:
         plan = self.plan

@@ -1,7 +1,8 @@
 """The order of a file's jobs, and the output folder of each."""
 
 import graphlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import Manifest
@@ -19,6 +20,18 @@ class Placed:
     output: str
     job_outputs: dict[str, str]  # of the jobs that it starts from
     followers: list[str]  # the output folders of the file's jobs that start from it, also through others
+
+
+def home_of(placed: Placed) -> Path:
+    """The folder of its lock, its status and its logs, which is on this machine even if its output is not."""
+    return local_path(placed.output) or Path(DEFAULT_OUTPUTS, placed.job.name).absolute()
+
+
+def place_one(manifest: Manifest, job: RLJob, output: str | None) -> Placed:
+    """In the folder that it has when the whole file is run. The jobs that it starts from must have finished."""
+    if output and len(manifest.jobs) > 1:
+        output = f"{output.rstrip('/')}/{_folder_name(job.name, job)}"
+    return place_jobs(replace(manifest, jobs=(job,)), output)[0]
 
 
 def place_jobs(manifest: Manifest, output: str | None) -> list[Placed]:
@@ -73,6 +86,6 @@ def _earlier(name: str, field: str, job: RLJob, beside: str) -> str:
                 if (record := read_record(store)) and record.finished and store.exists(MODEL):
                     return store.location
     raise ManifestError(
-        f"{field}.fromJob: {name} is not in this file, and {beside}/{name} holds no finished run of it. "
+        f"{field}.fromJob: {name} is not among the jobs that are run, and {beside}/{name} holds no finished run of it. "
         "Run that job first, or give its model's folder as path."
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from rljob.local.display import short_path
 from rljob.terminal import headline, printable
+from rljob_api.spec import RLJobSpec
 from rljob_worker.output.lines import METRICS, SAMPLES, whole_lines
 from rljob_worker.output.record import MODEL
 from rljob_worker.output.store import Store
@@ -19,10 +20,10 @@ _PROMPT_LENGTH, _COMPLETION_LENGTH = 100, 240
 Line = dict[str, Any]
 
 
-def summarize(store: Store, rehearsal: bool) -> str:
+def summarize(store: Store, spec: RLJobSpec) -> str:
     first, last = _first_and_last_samples(store)
     parts = [_samples("Before training" if last else "Samples", first), _samples("After training", last)]
-    parts.append("\n".join([*_results(list(_lines(store, METRICS))), *_places(store, rehearsal)]))
+    parts.append("\n".join([*_results(list(_lines(store, METRICS)), spec), *_places(store, spec.rehearsal)]))
     return printable("\n\n".join(filter(None, parts)))
 
 
@@ -62,7 +63,7 @@ def _excerpt(value: Any, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
-def _results(metrics: list[Line]) -> Iterator[str]:
+def _results(metrics: list[Line], spec: RLJobSpec) -> Iterator[str]:
     name = "reward" if any("reward" in line for line in metrics) else "loss"
     values = [line[name] for line in metrics if line.get(name) is not None]
     if count := min(_STEPS_AVERAGED, len(values) - 1 if values else 0):
@@ -72,6 +73,10 @@ def _results(metrics: list[Line]) -> Iterator[str]:
     evaluations = [(step, text) for step, text in evaluations if text]
     for step, text in evaluations[:1] + evaluations[1:][-1:]:
         yield f"Evaluation at step {step}: {text}"
+    if any("pass@" in text for _, text in evaluations):
+        named = spec.evaluation.pass_reward
+        reward = f"the reward {named}" if named else "the total reward"
+        yield f"A completion passes when {reward} is at least {spec.evaluation.pass_threshold:g}."
 
 
 def _places(store: Store, rehearsal: bool) -> Iterator[str]:

@@ -1,0 +1,103 @@
+"""The table that compares runs: the settings in which they differ, and how each ended."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+from urllib.parse import urlencode
+
+from rljob.commands.dashboard import DEFAULT_URL
+from rljob.terminal import headline_names, printable, table
+from rljob_api.errors import UserError, suggest
+from rljob_api.spec import RLJob
+from rljob_api.status import Phase
+from rljob_operator.jobs.differences import differences
+from rljob_operator.jobs.history import Json
+from rljob_operator.jobs.source import Source
+from rljob_operator.jobs.summary import summarize
+from rljob_operator.kube.errors import ApiError
+
+_RANKED_BY = ("eval/reward", "eval/kl", "eval/loss", "reward", "loss")
+_LOWER_IS_BETTER = re.compile(r"(.*[/_])?(loss|kl|error|seconds)")
+_MAX_CELL_LENGTH = 60
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    job: Json
+    metrics: dict[str, float]  # the last value of each
+
+    @classmethod
+    def found(cls, job: Json, source: Source, name: str | None = None) -> Self:
+        last = {}
+        with suppress(ApiError):  # the status alone has the last step's
+            last = {name: figures["last"] for name, figures in source.history(job)["curves"]["figures"].items()}
+        newest = job.get("status", {}).get("progress", {}).get("metrics", {})
+        last |= {name: value for name, value in newest.items() if isinstance(value, int | float) and name != "step"}
+        return cls(name or job["metadata"]["name"], job, last)
+
+    @classmethod
+    def of(cls, wanted: RLJob, found: Json | None, source: Source, error: UserError | None) -> Self:
+        """What a refused run's folder holds is some other run's, and is not shown."""
+        if found and not error:
+            return cls.found(found, source)
+        job = wanted.as_written()
+        job["metadata"]["namespace"] = ""
+        status = {"phase": Phase.FAILED, "reason": error.reason if error else "", "message": str(error or "")}
+        return cls(wanted.name, job | {"status": status}, {})
+
+
+def comparison(rows: Sequence[Row], metric: str | None) -> str:
+    """The best first, and failed runs last, with their causes below."""
+    logged = dict.fromkeys(name for row in rows for name in row.metrics)
+    notes = []
+    if metric and metric not in logged:
+        notes, metric = [f"warning: --metric: no run has logged `{metric}`. {suggest(metric, logged)}"], None
+    metric = metric or next((name for name in _RANKED_BY if name in logged), "")
+    columns = list(dict.fromkeys(filter(None, [metric, *headline_names(logged)])))
+    sign = 1 if _LOWER_IS_BETTER.fullmatch(metric) else -1
+    entries = sorted(
+        zip(rows, (summarize(row.job, {}) for row in rows), differences([row.job for row in rows]), strict=True),
+        key=lambda each: (
+            each[1]["phase"] == Phase.FAILED,
+            metric not in each[0].metrics,
+            sign * each[0].metrics.get(metric, 0),
+        ),
+    )
+    varied = list(dict.fromkeys(name for *_, settings in entries for name in settings))
+    lines = [["NAME", *varied, "PHASE", "STEP", *columns]]
+    for row, summary, settings in entries:
+        values = (f"{row.metrics[name]:.4g}" if name in row.metrics else "-" for name in columns)
+        steps = f"{summary['step']}/{summary['totalSteps'] or '?'}"
+        lines.append([row.name, *(_cell(settings.get(name, "?")) for name in varied), summary["state"], steps, *values])
+        if summary["troubled"]:
+            notes.append(f"{row.name}: {summary['reason']}: {summary['message']}")
+    text = "\n".join(table([list(map(printable, line)) for line in lines]))
+    return "\n\n".join(filter(None, [text, printable("\n".join(notes))]))
+
+
+def link_to(arguments: str, query: Sequence[tuple[str, str]]) -> str:
+    command = " ".join(filter(None, ["rljob dashboard", arguments]))
+    return printable(f"To compare their curves, run `{command}` and open\n{DEFAULT_URL}#/compare?{urlencode(query)}")
+
+
+def finish(rows: Sequence[Row], metric: str | None, link: str) -> None:
+    """Raises if a run has failed."""
+    print(f"\n{comparison(rows, metric)}\n\n{link}", flush=True)
+    if failed := sum(row.job.get("status", {}).get("phase") != Phase.SUCCEEDED for row in rows):
+        raise UserError(f"{failed} of the {len(rows)} runs failed.")
+
+
+def listing(jobs: Sequence[RLJob]) -> str:
+    """Of jobs that have yet to run."""
+    settings = differences([job.as_written() for job in jobs])
+    lines = [[job.name, *map(_cell, own.values())] for job, own in zip(jobs, settings, strict=True)]
+    return printable("\n".join(table([["NAME", *settings[0]], *lines])))
+
+
+def _cell(text: str) -> str:
+    """The end of a long path is what tells it from another."""
+    text = " ".join(text.split())
+    return text if len(text) <= _MAX_CELL_LENGTH else f"{text[:20]}...{text[23 - _MAX_CELL_LENGTH :]}"
