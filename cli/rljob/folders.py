@@ -21,7 +21,7 @@ from rljob_operator.jobs.curves import RECENT_STEPS, SPARKLINE_POINTS, Curves
 from rljob_operator.jobs.history import History, Json
 from rljob_operator.jobs.source import MAX_EVENTS, MAX_LOG_BYTES, MAX_LOG_LINES
 from rljob_operator.kube.errors import ApiError
-from rljob_worker.output.lines import METRICS, SAMPLES, last_step, read_steps
+from rljob_worker.output.lines import METRICS, SAMPLES, last_step, raw_lines_from, read_steps
 from rljob_worker.output.record import RECORD
 
 _MAX_DEPTH = 3
@@ -79,6 +79,9 @@ class FolderSource:
         chosen = max(last_step(file, _LAST if step is None else step), first[0][0])
         lines = [pydantic_core.from_json(line) for _, line in read_steps(file, chosen, chosen)]
         return {"step": chosen, "range": [first[0][0], last_step(file, _LAST)], "lines": lines}
+
+    def sample_lines(self, job: Json, first_step: int) -> tuple[Iterator[bytes], None]:
+        return raw_lines_from(_folder(job) / SAMPLES, first_step), None
 
     def workers(self, job: Json) -> list[Json]:
         phase = job["status"].get("phase")

@@ -27,9 +27,7 @@ def run(
     chosen = manifest.chosen(job)
     if name is not None:
         if len(chosen) > 1:
-            raise ManifestError(
-                f"{file}: holds several RLJobs, which cannot all be named {name}. Choose one with --job."
-            )
+            raise ManifestError(f"--name: {file} holds several RLJobs. Choose one of them with --job.")
         if name != chosen[0].name and name in (each.name for each in manifest.jobs):
             raise ManifestError(f"--name: another RLJob in {file} is named {name}. Choose another name.")
         # In quotes, so that a name such as `no` or `1e3` is judged as the text that it is.

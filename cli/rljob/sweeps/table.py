@@ -18,7 +18,7 @@ from rljob_operator.jobs.source import Source
 from rljob_operator.jobs.summary import summarize
 from rljob_operator.kube.errors import ApiError
 
-_RANKED_BY = ("eval/reward", "eval/kl", "eval/loss", "reward", "loss")
+_RANKED_BY = ("eval/reward", "eval/teacher_kl", "eval/loss", "reward", "teacher_kl", "loss")
 _LOWER_IS_BETTER = re.compile(r"(.*[/_])?(loss|kl|error|seconds)")
 _MAX_CELL_LENGTH = 60
 

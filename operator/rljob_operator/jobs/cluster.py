@@ -69,6 +69,11 @@ class ClusterSource:
         chosen = max(steps, key=lambda each: each if step is None else -abs(each - step), default=None)
         return {"step": chosen, "steps": steps, "lines": [] if chosen is None else kept[chosen]}
 
+    def sample_lines(self, job: Json, first_step: int) -> tuple[list[bytes], int]:
+        kept = self._stored(job).samples
+        lines = (line for step in sorted(kept) if step >= first_step for line in kept[step])
+        return [json.dumps(line).encode() for line in lines], len(kept)
+
     def workers(self, job: Json) -> list[Json]:
         uid = job["metadata"]["uid"]
         pods = self._kube.get(PODS.path(job["metadata"]["namespace"]), labelSelector=f"{UID_LABEL}={uid}")

@@ -1,5 +1,6 @@
 """Where a viewer's jobs come from: a cluster, or output folders."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from rljob_api.lifecycle import WorkerId
@@ -32,6 +33,9 @@ class Source(Protocol):
 
     def samples(self, job: Json, step: int | None) -> Json:
         """The `lines` of the nearest `step` with any, or of the last, and the `steps` or `range` to choose from."""
+
+    def sample_lines(self, job: Json, first_step: int) -> tuple[Iterable[bytes], int | None]:
+        """Those of samples.jsonl from that step on, and of how many steps there are any if not of all."""
 
     def workers(self, job: Json) -> list[Json]:
         """Each pod or process: its `name`, `role`, `number`, `attempt`, `state` and `node`."""

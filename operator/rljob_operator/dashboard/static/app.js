@@ -6,7 +6,7 @@ import { ComparePage } from "./compare.js";
 import { JobPage } from "./job/page.js";
 import { JobsPage } from "./jobs.js";
 import { Loaded, Notice } from "./parts.js";
-import { useRoute, useTitle } from "./router.js";
+import { remembered, useRoute, useTitle } from "./router.js";
 
 const systemDark = matchMedia("(prefers-color-scheme: dark)");
 
@@ -65,6 +65,7 @@ function App() {
   useEffect(() => {
     if (place === firstPlace.current) return;
     firstPlace.current = null;
+    if (remembered().row) return; // the list goes back to that row
     main.current.focus({ preventScroll: true });
     scrollTo(0, 0);
   }, [place]);

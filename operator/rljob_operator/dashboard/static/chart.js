@@ -1,29 +1,46 @@
 // A line chart over steps, drawn by uPlot. Its lines come from readings.js.
-import { createContext, html, useContext, useLayoutEffect, useMemo, useRef, useState } from "./vendor/htm-preact.js";
+import { createContext, html, useContext, useEffect, useLayoutEffect, useMemo, useRef, useState } from "./vendor/htm-preact.js";
 import { useStored } from "./api.js";
 import { count, number, plural, tick } from "./format.js";
 import { readingOf } from "./readings.js";
+import { setQuery } from "./router.js";
 
 export const Theme = createContext("light");
 export const COLOURS = 8;
 
 // With no more points than this, each gets a dot and the line is not smoothed.
 const FEW_POINTS = 12;
+const MAX_SMOOTHING = 0.99;
 const COLUMNS_PER_LINE = 4;
 const STEP_INCREMENTS = Array.from({ length: 30 }, (_, n) => [1, 2, 5][n % 3] * 10 ** Math.floor(n / 3));
 
-/** What the charts of a page share. */
-export function useView() {
-  const [smoothing, setSmoothing] = useStored("smoothing", 0.6);
-  const [zoom, setZoom] = useState(null);
-  return { smoothing, setSmoothing, zoom, setZoom };
+/** What the charts of a page share. The address holds it; without one, the smoothing is the last that was chosen. */
+export function useView(query) {
+  const [usual, setUsual] = useStored("smoothing", 0.6);
+  const [dragged, drag] = useState(null); // browsers limit how often the address may change
+  const given = Number(query.get("smoothing") || NaN);
+  const valid = given >= 0 && given <= MAX_SMOOTHING;
+  useEffect(() => {
+    if (!valid) setQuery("smoothing", usual);
+  }, [valid]);
+  const setSmoothing = (value) => {
+    setUsual(value);
+    setQuery("smoothing", value);
+    drag(null);
+  };
+  const zoom = useMemo(() => {
+    const range = (query.get("zoom") ?? "").split("_").map(parseFloat);
+    return range.length === 2 && range.every(Number.isFinite) && range[0] < range[1] ? range : null;
+  }, [query.get("zoom")]);
+  const setZoom = (range) => setQuery("zoom", range?.map((step) => Number(step.toFixed(2))).join("_"));
+  return { smoothing: dragged ?? (valid ? given : usual), drag, setSmoothing, zoom, setZoom };
 }
 
 export const ViewControls = ({ view }) => html`
   <label class="inline">
     Smoothing
-    <input type="range" min="0" max="0.99" step="0.01" value=${view.smoothing}
-      onInput=${(event) => view.setSmoothing(event.target.valueAsNumber)} />
+    <input type="range" min="0" max=${MAX_SMOOTHING} step="0.01" value=${view.smoothing}
+      onInput=${(event) => view.drag(event.target.valueAsNumber)} onChange=${(event) => view.setSmoothing(event.target.valueAsNumber)} />
     <span class="figure">${view.smoothing.toFixed(2)}</span>
   </label>
   ${view.zoom && html`<button onClick=${() => view.setZoom(null)}>Reset zoom</button>`}`;
@@ -50,9 +67,9 @@ function drawMarks(plot, marks, colour) {
     if (step < plot.scales.x.min || step > plot.scales.x.max) continue;
     const [x, bottom] = [Math.round(plot.valToPos(step, "x", true)) + 0.5, bbox.top + bbox.height];
     ctx.beginPath();
-    if (kind === "restart") {
-      ctx.strokeStyle = colour("--waiting");
-      ctx.setLineDash([4 * pixel, 3 * pixel]);
+    if (kind !== "checkpoint") {
+      ctx.strokeStyle = colour(kind === "edit" ? "--good" : "--waiting");
+      ctx.setLineDash(kind === "edit" ? [] : [4 * pixel, 3 * pixel]);
       ctx.moveTo(x, bbox.top);
       ctx.lineTo(x, bottom);
       ctx.stroke();
@@ -158,7 +175,7 @@ export function Chart({ title, lines, view, marks = [], span, kind = "" }) {
       created.destroy();
     };
   }, [theme, JSON.stringify(lines.map((line) => [line.label, line.colour]))]);
-  useLayoutEffect(() => plot.current.setData(columns), [columns, view.zoom]);
+  useLayoutEffect(() => plot.current.setData(columns), [columns, view.zoom, JSON.stringify(marks)]);
 
   const before = columns[0][columns[0].indexOf(cursor) - 1] ?? -1;
   const passed = cursor == null ? [] : marks.filter((mark) => mark.step > before && mark.step <= cursor);
@@ -167,7 +184,7 @@ export function Chart({ title, lines, view, marks = [], span, kind = "" }) {
     <figure class="card chart ${kind}" aria-label=${title}>
       <figcaption>
         <h3>${title}</h3>
-        <span class="muted where">${where}</span>
+        <span class="muted where" title=${where}>${where}</span>
         ${lines.length === 1 && !kind.includes("named") && html`<span class="reading"><${Reading} ...${readingOf(lines[0], cursor)} /></span>`}
       </figcaption>
       <div class="plot" ref=${holder} tabindex="0" role="img"

@@ -1,10 +1,10 @@
 // Every job that the viewer may see.
-import { html, useEffect, useRef, useState } from "./vendor/htm-preact.js";
+import { html, useEffect, useLayoutEffect, useRef, useState } from "./vendor/htm-preact.js";
 import { jobLink, useJobs } from "./api.js";
-import { MAX_COMPARED, compareLink, jobKey } from "./compare.js";
+import { MAX_COMPARED, compareLink, jobKey, sweepLink } from "./compare.js";
 import { clock, count, duration, number, plural } from "./format.js";
-import { Age, Badge, Empty, Loaded, Message, Notice, Progress, Sparkline, Stat } from "./parts.js";
-import { setQuery, useTitle } from "./router.js";
+import { Age, Badge, Empty, Loaded, Message, Notice, Progress, Sparkline, Stat, settingsText } from "./parts.js";
+import { remember, remembered, setQuery, useTitle } from "./router.js";
 
 const PAGE_SIZE = 50;
 const STATES = ["Running", "Starting", "Restarting", "Pending", "Suspending", "Suspended", "Deleting", "Failed", "Succeeded", "Unknown"];
@@ -63,17 +63,21 @@ function Namespaces({ poll, linked }) {
 }
 
 function Jobs({ jobs, query, viewer }) {
-  const [limit, setLimit] = useState(PAGE_SIZE);
-  const [chosen, setChosen] = useState([]);
+  const [limit, setLimit] = useState(remembered().limit ?? PAGE_SIZE);
+  const [chosen, setChosen] = useState(remembered().chosen ?? []);
+  useEffect(() => remember({ limit, chosen }), [limit, chosen]);
   const [namespace, phase, search] = ["namespace", "phase", "search"].map((name) => query.get(name) ?? "");
   const namespaces = [...new Set([...jobs.map((job) => job.namespace), namespace].filter(Boolean))].sort();
   const inNamespace = jobs.filter((job) => !namespace || job.namespace === namespace);
   const words = search.toLowerCase().split(" ");
   const found = inNamespace.filter((job) => {
-    const text = `${job.name} ${job.algorithm} ${job.model ?? ""} ${job.reason}`.toLowerCase();
+    const cause = job.troubled ? job.message : "";
+    const text = [job.name, job.algorithm, job.model, job.sweep, settingsText(job.settings), job.reason, cause].join(" ").toLowerCase();
     return words.every((word) => text.includes(word));
   });
   const shown = found.filter((job) => !phase || job.state === phase).sort(activeThenNewest);
+  // The row that Back returns to may have moved down meanwhile.
+  const length = Math.max(limit, 1 + shown.findIndex((job) => jobKey(job) === remembered().row));
   const toggle = (key) => setChosen(chosen.includes(key) ? chosen.filter((each) => each !== key) : [...chosen, key]);
   const place = viewer.mode === "folders" ? "folders" : "namespaces";
   return html`
@@ -98,13 +102,13 @@ function Jobs({ jobs, query, viewer }) {
               <th class="figure">Restarts</th><th class="figure">Age</th>
             </tr>
           </thead>
-          ${shown.slice(0, limit).map((job) => html`<${Row} key=${jobKey(job)} job=${job} chosen=${chosen} toggle=${toggle} />`)}
+          ${shown.slice(0, length).map((job) => html`<${Row} key=${jobKey(job)} job=${job} chosen=${chosen} toggle=${toggle} />`)}
         </table>
       </div>`}
-    ${shown.length > limit && html`
+    ${shown.length > length && html`
       <p class="more">
-        <span class="muted">${count(limit)} of ${count(shown.length)}</span>
-        <button onClick=${() => setLimit(limit + 2 * PAGE_SIZE)}>Show more</button>
+        <span class="muted">${count(length)} of ${count(shown.length)}</span>
+        <button onClick=${() => setLimit(length + 2 * PAGE_SIZE)}>Show more</button>
       </p>`}`;
 }
 
@@ -135,7 +139,7 @@ function Search({ value }) {
   }, []);
   return html`
     <span class="search">
-      <input ref=${field} type="search" aria-label="Search" aria-keyshortcuts="/" placeholder="Name, model or cause"
+      <input ref=${field} type="search" aria-label="Search" aria-keyshortcuts="/" placeholder="Name, setting or cause"
         value=${value} onInput=${(event) => setQuery("search", event.target.value)} /><kbd>/</kbd>
     </span>`;
 }
@@ -155,15 +159,29 @@ function Row({ job, chosen, toggle }) {
   const key = jobKey(job);
   const checked = chosen.includes(key);
   const byLoss = job.reward == null && job.loss != null;
+  const link = useRef();
+  useLayoutEffect(() => {
+    const { row, top } = remembered();
+    // Not when a filter shows the row anew, while its field has the keyboard.
+    if (row !== key || document.activeElement.closest(".toolbar")) return;
+    link.current.focus({ preventScroll: true });
+    scrollBy(0, link.current.getBoundingClientRect().top - top);
+  }, []);
+  const leave = () => remember({ row: key, top: link.current.getBoundingClientRect().top });
   return html`
-    <tbody class=${job.troubled ? "troubled" : ""}>
+    <tbody onClick=${(event) => event.target.closest("a") && leave()} class=${job.troubled ? "troubled" : ""}>
       <tr>
         <td>
           <input type="checkbox" aria-label="Compare ${job.name}" checked=${checked} onChange=${() => toggle(key)}
             disabled=${!checked && chosen.length >= MAX_COMPARED} />
         </td>
         <th scope="row">
-          <a href=${jobLink(job)}>${job.name}</a>
+          <a ref=${link} href=${jobLink(job)}>${job.name}</a>
+          ${job.sweep && html`
+            <p class="settings">
+              ${Object.entries(job.settings).map(([name, value]) => html`<code>${name}=${value}</code>`)}
+              <a href=${sweepLink(job)} aria-label="Compare the runs of ${job.sweep}">${job.sweep}</a>
+            </p>`}
           <small>${[job.namespace, job.algorithm, job.model].filter(Boolean).join(" · ")}</small>
         </th>
         <td><${Badge} state=${job.state} /></td>

@@ -39,6 +39,9 @@ export function Age({ since }) {
 /** In place of a job that has taken the name of the one that an address was made for. */
 export const REPLACED = "The run that this address was made for is gone, and another has its name.";
 
+/** The settings in which a run differs from those beside it. */
+export const settingsText = (settings) => Object.entries(settings ?? {}).map(([name, value]) => `${name}=${value}`).join(" ");
+
 export const Empty = ({ title, children }) => html`<div class="empty"><h2>${title}</h2>${children}</div>`;
 
 export const Notice = ({ kind = "bad", title, children }) => html`

@@ -29,9 +29,13 @@ export function setQuery(name, ...values) {
   const { query } = read();
   query.delete(name);
   for (const value of values) if (value !== "" && value != null) query.append(name, value);
-  history.replaceState(null, "", `${location.hash.split("?")[0] || "#/"}${query.size ? `?${query}` : ""}`);
+  history.replaceState(history.state, "", `${location.hash.split("?")[0] || "#/"}${query.size ? `?${query}` : ""}`);
   dispatchEvent(new Event("hashchange"));
 }
+
+/** What a page keeps with its place in the browser's history, for when Back leads there again. */
+export const remembered = () => history.state ?? {};
+export const remember = (state) => history.replaceState({ ...history.state, ...state }, "");
 
 export function useTitle(title) {
   useEffect(() => {

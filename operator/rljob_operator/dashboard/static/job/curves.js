@@ -17,6 +17,8 @@ function standardCharts(curves) {
   const stale = curves.series.staleness?.mean.some(Boolean);
   return [
     ["Reward", [line("reward", "total"), ...(parts.length > 1 ? parts : [])]],
+    ["KL to the teacher", [line("teacher_kl", "training"), exact(line("eval/teacher_kl", "evaluation"))]],
+    ["Reward by source", matching(/^source\/[^/]+\/reward$/).map((each) => ({ ...each, label: each.label.split("/")[0] }))],
     ["Loss", [line("loss", "training"), exact(line("eval/loss", "evaluation"))]],
     ["Evaluation", scores.map(exact)],
     ["Accuracy", [line("accuracy")]],
@@ -39,9 +41,10 @@ function foundCharts(curves, search) {
 }
 
 export function Curves({ job, query }) {
-  const view = useView();
+  const view = useView(query);
   const search = query.get("metric") ?? "";
-  const { curves, marks } = job.history ?? {};
+  const { curves } = job.history ?? {};
+  const marks = [...(job.history?.marks ?? []), ...job.edits.map((edit) => ({ ...edit, kind: "edit" }))];
   const charts = useMemo(
     () => (!curves ? [] : search ? foundCharts(curves, search) : standardCharts(curves))
       .map(([title, lines]) => [title, lines.filter((line) => line?.steps.length).slice(0, COLOURS)])
@@ -68,10 +71,15 @@ export function Curves({ job, query }) {
         ${curves.width > 1 && html`<li>A point is the mean of ${count(curves.width)} steps</li>`}
         ${has("checkpoint") && html`<li><i class="checkpoint" />checkpoint</li>`}
         ${has("restart") && html`<li><i class="restart" />restart</li>`}
+        ${has("edit") && html`<li><i class="edit" />settings changed</li>`}
       </ul>
     </div>
     ${charts.length === 0 && html`
       <${Empty} title="No metric matches">${curves.hasMore && html`<p>The job logs more than are kept here. See its metrics.jsonl.</p>`}<//>`}
+    ${job.edits.length > 0 && html`
+      <ul class="legend" aria-label="Changed settings">
+        ${job.edits.map(({ step, text }) => html`<li><i class="edit" /><span><b>From step ${count(step)}</b> ${text}</span></li>`)}
+      </ul>`}
     <div class="charts">
       ${charts.map(([title, lines], index) => html`
         <${Chart} key=${title} title=${title} lines=${lines} view=${view} marks=${marks} span=${[0, last]}

@@ -58,7 +58,7 @@ function Notices({ job }) {
         <${Message} text=${job.message} /> ${job.blamedWorker && log({ worker: job.blamedWorker })}
       <//>`}
     ${failingRewards(job.history?.curves).map(failing)}
-    ${(job.status.warnings ?? []).map((text) => html`<${Notice} kind="quiet" title="Warning"><${Message} text=${text} /><//>`)}`;
+    ${(job.status.warnings ?? []).map((text) => html`<${Notice} kind="waiting" title="Warning"><${Message} text=${text} /><//>`)}`;
 }
 
 function Figures({ job }) {

@@ -1,32 +1,36 @@
-// One step's prompts, each with its completions side by side from the best rewarded to the worst.
-import { html } from "../vendor/htm-preact.js";
-import { jobPath, usePoll } from "../api.js";
-import { count, number, plural } from "../format.js";
+// A step's samples, or those of all steps that hold some text or answer one prompt.
+import { html, useEffect, useMemo, useState } from "../vendor/htm-preact.js";
+import { jobLink, jobPath, request, usePoll } from "../api.js";
+import { Chart } from "../chart.js";
+import { count, plural } from "../format.js";
 import { Empty, Loaded } from "../parts.js";
 import { setQuery } from "../router.js";
+import { Groups, MAX_SHOWN } from "./groups.js";
 
-const MAX_SHOWN = 256;
-const ENDINGS = { maxTurns: "out of turns", broken: "broken" };
-
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value ?? ""));
-
-const byReward = (a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0;
-
-/** A group's lines follow each other, and may be only its first. Its `size` is null where nothing tells it. */
-function groupsOf(lines, usualSize) {
-  const groups = [];
-  for (const line of lines) {
-    const key = JSON.stringify([line.source, line.row, line.epoch, line.prompt]);
-    const open = groups.at(-1);
-    if (open?.key === key && open.lines.length !== open.size) open.lines.push(line);
-    else groups.push({ key, size: line.group_size ?? usualSize, lines: [line] });
-  }
-  // The log is cut off only at its end.
-  return groups.map(({ size, lines }, index) => ({ size: size ?? (index < groups.length - 1 ? lines.length : null), lines: lines.sort(byReward) }));
-}
+const ENOUGH_FOUND = 64;
 
 export function Samples({ job, query }) {
-  const wanted = query.get("step");
+  const asked = Object.fromEntries(["text", "source", "row"].filter((name) => query.get(name)).map((name) => [name, query.get(name)]));
+  const from = query.get("from") ?? "0";
+  const search = (event) => {
+    event.preventDefault();
+    const { text: _, ...prompt } = asked;
+    const text = event.target.elements.text.value;
+    location.hash = jobLink(job, "samples", text ? { ...prompt, text } : prompt);
+  };
+  return html`
+    <form class="toolbar" role="search" onSubmit=${search}>
+      <input key=${asked.text} name="text" type="search" maxlength="500" aria-label="Text to find" placeholder="Text in a prompt or completion"
+        defaultValue=${asked.text ?? ""} />
+      <button>Search</button>
+      ${(asked.text || asked.row) && html`<a href=${jobLink(job, "samples")}>Back to the steps</a>`}
+    </form>
+    ${asked.text || asked.row
+      ? html`<${Found} key=${JSON.stringify([asked, from])} job=${job} asked=${asked} from=${from} />`
+      : html`<${OneStep} job=${job} wanted=${query.get("step")} />`}`;
+}
+
+function OneStep({ job, wanted }) {
   const poll = usePoll(`${jobPath(job)}/samples?${new URLSearchParams(wanted ? { step: wanted } : {})}`);
   const show = (data) => {
     if (data.step == null) {
@@ -34,11 +38,7 @@ export function Samples({ job, query }) {
       const why = samples ? "They appear when a step has finished." : `${job.algorithm} samples no completions.`;
       return html`<${Empty} title="No samples"><p>${samples && job.phase === "Failed" ? "The job logged none." : why}</p><//>`;
     }
-    const rewards = data.lines.map((line) => line.reward).filter(Number.isFinite);
-    const scale = [Math.min(0, ...rewards), Math.max(0, ...rewards)];
-    return html`
-      <${Steps} data=${data} wanted=${wanted} />
-      ${groupsOf(data.lines.slice(0, MAX_SHOWN), data.groupSize).map((group) => html`<${Group} ...${group} scale=${scale} />`)}`;
+    return html`<${Steps} data=${data} wanted=${wanted} /><${Groups} job=${job} lines=${data.lines} groupSize=${data.groupSize} />`;
   };
   return html`<${Loaded} poll=${{ ...poll, data: poll.data ?? poll.previous }}>${show}<//>`;
 }
@@ -66,71 +66,55 @@ function Steps({ data, wanted }) {
     </div>`;
 }
 
-function Text({ value }) {
-  if (!Array.isArray(value)) return html`<pre>${asText(value) || html`<span class="muted">(empty)</span>`}</pre>`;
-  return value.map((turn) => html`<small>${asText(turn?.role)}</small><pre>${asText(turn?.content ?? turn)}</pre>`);
+/** The server looks through a long run piece by piece. This asks on until there is a page of samples, and does not poll. */
+function useSearch(job, asked, from) {
+  const [state, setState] = useState({});
+  useEffect(() => {
+    const stop = new AbortController();
+    (async () => {
+      for (let data = { lines: [], next: from }, busy = true; busy && !stop.signal.aborted; ) {
+        const path = `${jobPath(job)}/samples/search?${new URLSearchParams({ ...asked, from: data.next })}`;
+        const page = (await request(path, { signal: stop.signal })).data;
+        data = { ...page, lines: [...data.lines, ...page.lines] };
+        busy = data.next != null && data.lines.length < ENOUGH_FOUND;
+        setState({ data: { ...data, busy } });
+      }
+    })().catch((error) => setState({ error }));
+    return () => stop.abort();
+  }, []);
+  return state;
 }
 
-/** An agent's episode. The model's own turns, which are what is trained, have a bar. */
-function Conversation({ line }) {
-  const turns = line.messages.map((turn, index) => html`
-    ${turn?.sequence !== line.messages[index - 1]?.sequence && html`<p class="muted">Sequence ${(turn?.sequence ?? 0) + 1}</p>`}
-    <div class=${turn?.trained && !line.problem ? "turn trained" : "turn"}>
-      <small>${[turn?.role, turn?.name, turn?.trained && !line.problem && "trained"].filter(Boolean).map(asText).join(" · ")}</small>
-      ${turn?.reasoning_content && html`<pre class="muted">${asText(turn.reasoning_content)}</pre>`}
-      ${turn?.content && html`<pre>${asText(turn.content)}</pre>`}
-      ${[turn?.tool_calls ?? []].flat().map((call) => html`<pre>→ ${asText(call?.function?.name)} ${asText(call?.function?.arguments)}</pre>`)}
-    </div>`);
-  return html`${turns}${line.problem && html`<p class="muted">Left out of training: ${asText(line.problem)}</p>`}`;
-}
-
-/** One of a group's lines has them. */
-function Images({ lines }) {
-  const line = lines.find((each) => Array.isArray(each.thumbnails)) ?? lines[0];
-  const shown = [line.thumbnails].flat().filter((url) => typeof url === "string" && url.startsWith("data:image/jpeg;base64,"));
-  const others = Number.isInteger(line.images) ? line.images - shown.length : 0;
-  if (!shown.length && others < 1) return null;
-  return html`
-    <div class="images">
-      ${shown.map((url, index) => html`<img src=${url} alt=${`Image ${index + 1} of the prompt`} />`)}
-      ${others > 0 && html`<small>${plural(others, "image")} not shown</small>`}
-    </div>`;
-}
-
-function Group({ lines, size, scale: [low, high] }) {
-  const { prompt, source, row } = lines[0];
-  const rewards = lines.map((line) => line.reward).filter(Number.isFinite);
-  const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
-  const whole = lines.length === size;
-  const part = size ? `${count(lines.length)} of ${plural(size, "completion")}` : `${plural(lines.length, "completion")}, perhaps not all`;
-  return html`
-    <section class="card group">
-      <div class="prompt">
-        <header><h3>Prompt</h3><small>${row != null && `${source} · row ${row}`}</small></header>
-        <${Images} lines=${lines} />
-        <div class="text" tabindex="0"><${Text} value=${prompt} /></div>
-        <footer>${whole ? "" : html`<strong>${part}</strong> · their `}mean reward ${number(mean)}</footer>
+function Found({ job, asked, from }) {
+  const show = ({ lines, next, busy, groupSize, keptSteps }) => {
+    const range = `from step ${count(Math.max(Number(from), 1))} to ${next == null ? "the last" : count(next - 1)}`;
+    const shown = lines.length > MAX_SHOWN ? `the first ${MAX_SHOWN} of ` : "";
+    return html`
+      <div class="toolbar">
+        <h2>${asked.row ? `Row ${asked.row} of ${asked.source}` : "Search"}</h2>
+        <span class="muted" role="status">${shown}${plural(lines.length, "sample")} ${range}${busy ? ", searching on…" : ""}</span>
+        ${from !== "0" && html`<a href=${jobLink(job, "samples", asked)}>From the start</a>`}
+        ${keptSteps != null && html`
+          <small class="end">The cluster keeps the samples of ${plural(keptSteps, "step")}. All are in samples.jsonl, in the job's output folder.</small>`}
       </div>
-      <ol>
-        ${lines.map((line) => {
-          const parts = Object.entries(line.rewards ?? {}).filter(([name]) => !name.endsWith("/error"));
-          const failed = (name) => line.rewards[`${name}/error`];
-          return html`
-            <li class="completion">
-              <header>
-                <b>${number(line.reward)}</b>
-                <progress class=${whole && line.reward != null && line.reward > mean ? "good" : "quiet"} aria-hidden="true"
-                  value=${high > low && line.reward != null ? (line.reward - low) / (high - low) : 0} max="1" />
-                ${line.truncated && html`<small>cut off</small>`}
-                ${ENDINGS[line.ending] && html`<small>${ENDINGS[line.ending]}</small>`}
-              </header>
-              <div class="text" tabindex="0">
-                ${Array.isArray(line.messages) ? html`<${Conversation} line=${line} />` : html`<${Text} value=${line.completion} />`}
-              </div>
-              ${(parts.length > 1 || parts.some(([name]) => failed(name))) && html`
-                <footer>${parts.map(([name, value]) => `${name} ${failed(name) ? "failed" : number(value)}`).join(" · ")}</footer>`}
-            </li>`;
-        })}
-      </ol>
-    </section>`;
+      ${!busy && lines.length === 0 && html`<${Empty} title="No sample matches"><p>Only the samples that logging.samplesPerStep logs are searched.</p><//>`}
+      ${asked.row && !asked.text && html`<${RewardOfPrompt} lines=${lines} />`}
+      <${Groups} job=${job} lines=${lines} groupSize=${groupSize} sought=${asked.text} across followed=${asked.row} />
+      ${!busy && next != null && html`
+        <p class="more"><a class="button" href=${jobLink(job, "samples", { ...asked, from: next })} onClick=${() => scrollTo(0, 0)}>Later steps</a></p>`}`;
+  };
+  return html`<${Loaded} poll=${useSearch(job, asked, from)}>${show}<//>`;
+}
+
+function RewardOfPrompt({ lines }) {
+  const [zoom, setZoom] = useState(null);
+  const drawn = useMemo(() => {
+    const byStep = new Map();
+    for (const { step, reward } of lines) if (Number.isFinite(reward)) byStep.set(step, [...(byStep.get(step) ?? []), reward]);
+    const [steps, rewards] = [[...byStep.keys()], [...byStep.values()]];
+    const values = rewards.map((each) => each.reduce((sum, reward) => sum + reward) / each.length);
+    const [low, high] = [Math.min, Math.max].map((pick) => rewards.map((each) => pick(...each)));
+    return [{ label: "reward", steps, points: steps, width: 1, values, low, high, exact: true }];
+  }, [lines]);
+  return drawn[0].steps.length > 1 && html`<${Chart} title="This prompt's mean reward" lines=${drawn} view=${{ smoothing: 0, zoom, setZoom }} />`;
 }
