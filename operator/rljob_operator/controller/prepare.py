@@ -1,13 +1,14 @@
 """What must hold and exist before a job's first start. Each step can be done again, so a crash here is harmless."""
 
 from rljob_api.bundle import UPLOADING_LABEL
+from rljob_api.lifecycle import WorkerId
 from rljob_api.status import JobStatus, Phase, Pinned
 from rljob_operator.controller.cache import Cache
 from rljob_operator.controller.requests import create, together
 from rljob_operator.jobs.config import Config
 from rljob_operator.jobs.job import Blocked, Job
 from rljob_operator.jobs.names import Key
-from rljob_operator.jobs.objects.pods import check_pods, choose_image
+from rljob_operator.jobs.objects.pods import check_pods, choose_image, worker_pod
 from rljob_operator.jobs.objects.queues import choose_scheduler
 from rljob_operator.jobs.objects.shared import files_digest, network_policies, pinned_files, secret
 from rljob_operator.jobs.objects.storage import claim_of, inputs_of, new_claim, output_uri
