@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-_HEADLINE_METRICS = ("reward", "loss", "kl", "accuracy", "eval/reward", "eval/loss")
+_HEADLINE_METRICS = ("reward", "loss", "kl", "teacher_kl", "accuracy", "eval/reward", "eval/loss", "eval/teacher_kl")
 
 
 def printable(text: str) -> str:

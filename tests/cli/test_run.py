@@ -81,7 +81,7 @@ def test_jobs_run_in_the_order_that_from_job_gives_and_find_earlier_runs(folder,
     run(follower("third", of="second"), output="runs/any name [1]")
 
     torch.testing.assert_close(weights_of(folder / "runs/any name [1]"), weights_of(folder / "runs/first"))
-    with pytest.raises(ManifestError, match=r"spec\.models\.actor\.fromJob: absent is not in this file"):
+    with pytest.raises(ManifestError, match=r"spec\.models\.actor\.fromJob: absent is not among the jobs"):
         run(follower("fourth", of="absent"))
     with pytest.raises(ManifestError, match="wait for each other"):
         run(follower("hen", of="egg"), follower("egg", of="hen"))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from rljob_worker.core.records import Group
 from rljob_worker.data.loading import Dataset
 from rljob_worker.generation.base import Sampling
+from rljob_worker.rewards.total import total_reward
 from rljob_worker.rollouts.base import Rollouts
 from rljob_worker.training.context import Context
 from rljob_worker.training.dealer import Dealer
@@ -127,10 +128,11 @@ class RewardEvaluation(Evaluation):
         ]
 
     def _passing_rewards(self, group: Group) -> list[float]:
-        """What pass@k goes by, of each sample that has it."""
+        """What pass@k goes by, of each sample that has it. A reward that failed gives its errorScore."""
         if (name := self.context.spec.evaluation.pass_reward) is None:
             return self.scoring.rewards(group)
-        values = (sample.rewards.get(name) for sample in group.samples if not sample.broken)
+        alone = [each.model_copy(update={"weight": 1}) for each in self.context.spec.summed_rewards if each.key == name]
+        values = (total_reward(alone, sample.rewards) for sample in group.samples if not sample.broken)
         return [value for value in values if value is not None]
 
     def _record(self, groups: list[Group], samples: int) -> None:
