@@ -10,10 +10,10 @@ ROWS = 400
 LINGER = {"beforeStep": "recipe:linger"}
 
 
-def write_files(folder: Path) -> Path:
+def write_files(folder: Path, **config: object) -> Path:
     from tests.support.tiny import tiny_model  # Slow to import, and collecting the tests should not be.
 
-    tiny_model(folder)
+    tiny_model(folder, **config)
     rows = [{"prompt": f"Row {n}:", "completion": "yes", "chosen": "yes", "rejected": "1234"} for n in range(ROWS)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "recipe.py").write_text((IN_POD / "recipe.py").read_text())

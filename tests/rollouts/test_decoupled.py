@@ -149,6 +149,13 @@ def test_a_job_completes_on_a_makers_server(tmp_path, backend, allocation):
 
 
 @pytest.mark.slow
+def test_two_servers_that_get_no_seeds_do_not_draw_alike(tmp_path):
+    spec = grpo_spec(tmp_path, "vllm.d2+d1", staleness=1, generation=generation_for("vllm"))
+    completions = [line["completion"] for line in run_job(spec, tmp_path).samples if len(line["completion"]) > 5]
+    assert len(set(completions)) == len(completions) > 20
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "sync"), [("hf", "storage"), ("vllm", "http"), ("sglang", "http")])
 def test_with_lora_only_the_adapters_travel(tmp_path, backend, sync):
     spec = grpo_spec(tmp_path, f"{backend}.d1+d2", generation=generation_for(backend) | {"weightSync": sync})

@@ -20,11 +20,12 @@ class Builder:
 
     command: str
 
-    def build(self, name: str, dockerfile: Path, context: Path = ROOT, **arguments: str) -> str:
+    def build(self, name: str, dockerfile: Path, context: Path = ROOT, target: str = "", **arguments: str) -> str:
         """Build an image and return its name, whose tag changes with its content."""
         base = self._base()
         arguments = ({"BASE": base} if base else {}) | arguments
         options = [f"--build-arg={key}={value}" for key, value in arguments.items()]
+        options += [f"--target={target}"] if target else []
         with tempfile.TemporaryDirectory() as scratch:
             id_file = Path(scratch, "id")
             options += [*self._options(Path(scratch)), f"--iidfile={id_file}", f"--file={dockerfile}"]

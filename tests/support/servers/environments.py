@@ -42,18 +42,26 @@ def server_python(backend: str) -> Path:
         if not (folder / ".complete").exists():
             _build(backend, folder)
             (folder / ".complete").touch()
-    stand_ins = Path(__file__).parent / "stand_ins" / backend
+    stand_ins = stand_ins_of(backend)
     # One for each checkout, since they share the cache.
     script = folder / f"python-{zlib.crc32(bytes(stand_ins)):08x}"
     draft = script.with_suffix(f".{os.getpid()}")
-    draft.write_text(
+    draft.write_text(launch_script(backend, folder, stand_ins))
+    draft.chmod(0o755)
+    return draft.replace(script)
+
+
+def stand_ins_of(backend: str) -> Path:
+    return Path(__file__).parent / "stand_ins" / backend
+
+
+def launch_script(backend: str, environment: Path, stand_ins: Path) -> str:
+    return (
         f"#!/bin/sh\nunset PYTHONDONTWRITEBYTECODE\nexport TORCHDYNAMO_DISABLE=1 {_VARIABLES[backend]}\n"
         f"{_INTERPRET_TRITON if backend == 'vllm' else ''}"
         f'export PYTHONPATH={shlex.quote(str(stand_ins))}"${{PYTHONPATH:+:$PYTHONPATH}}"\n'
-        f'exec {shlex.quote(str(folder / "bin" / "python"))} "$@"\n'
+        f'exec {shlex.quote(str(environment / "bin" / "python"))} "$@"\n'
     )
-    draft.chmod(0o755)
-    return draft.replace(script)
 
 
 def generation_for(backend: str) -> dict:
@@ -61,6 +69,10 @@ def generation_for(backend: str) -> dict:
     if backend == "hf":
         return {"backend": backend}
     os.environ[f"RLJOB_{backend.upper()}_PYTHON"] = str(server_python(backend))
+    return cpu_settings(backend)
+
+
+def cpu_settings(backend: str) -> dict:
     return {"backend": backend, "args": _ARGUMENTS[backend].split(), "maxCacheTokens": 16384}
 
 

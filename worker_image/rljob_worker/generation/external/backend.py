@@ -8,6 +8,7 @@ import socket
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,10 @@ class ExternalBackend:
 
     async def _stream(self, sample: Sample) -> None:
         got_tokens = aborted = False
-        async with self._post(self._dialect.generate(sample.begin_stream()), InvalidRequest) as response:
+        ask = sample.begin_stream()
+        if self._config.spec.algorithm.max_staleness:  # such a run does not repeat exactly, whatever its seeds
+            ask = replace(ask, seed=None)
+        async with self._post(self._dialect.generate(ask), InvalidRequest) as response:
             async for line in response.content:
                 if not line.startswith(b"data: {"):
                     continue

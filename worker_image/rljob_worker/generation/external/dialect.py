@@ -39,7 +39,7 @@ class Shown:
 class Ask:
     tokens: list[int]
     count: int
-    seed: int
+    seed: int | None  # without one, a server takes its faster sampler
     sampling: Sampling
     experts_from: int | None
     images: tuple[str, ...]

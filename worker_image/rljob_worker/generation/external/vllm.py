@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ class Vllm:
             *("--host=127.0.0.1", f"--port={port}", f"--served-model-name={_NAME}", f"--dtype={config.dtype}"),
             *(f"--tensor-parallel-size={layout.tensor}", f"--pipeline-parallel-size={layout.pipeline}"),
             *("--generation-config=vllm", "--enable-scale-out"),  # the second opens the route that takes token ids
+            f"--seed={secrets.randbits(31)}",  # or all servers would draw alike for requests that have none
         ]
         if ModelLimits.read(folder).placeholder is None:
             fixed += ["--skip-tokenizer-init"]  # only a processor of images needs it
