@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple, Self, cast, get_args
 
 from rljob_api.errors import ManifestError, suggest
 
-Call = Literal["actor_gen", "actor_inf", "actor_train", "critic_inf", "critic_train", "ref_inf", "rew_inf"]
+Call = Literal[
+    "actor_gen", "actor_inf", "actor_train", "critic_inf", "critic_train", "ref_inf", "rew_inf", "teacher_inf"
+]
 GenerationBackend = Literal["hf", "vllm", "sglang"]
 
 CALLS: tuple[Call, ...] = get_args(Call)

@@ -20,7 +20,9 @@ _FIELDS: dict[tuple[str, str], str] = {
     ("algorithm.updateEpochs", ""): "num_iterations num_ppo_epochs ppo_epochs",
     ("algorithm.miniBatches", "it counts the updates in a step"): "ppo_mini_batch_size num_mini_batches "
     "steps_per_generation",
-    ("algorithm.lossAveraging", "token, sequence or constant"): "loss_type loss_agg_mode",
+    ("algorithm.lossAveraging", "token, sequence or constant; cispo is a policyLoss"): "loss_type loss_agg_mode",
+    ("algorithm.policyLoss", "clip or cispo"): "loss_mode",
+    ("models.teacher.path", ""): "teacher_model_name_or_path",
     ("algorithm.advantageScale", "group, batch or none"): "scale_rewards norm_adv_by_std_in_grpo",
     ("algorithm.ratioLevel", ""): "importance_sampling_level",
     ("algorithm.maskTruncated", ""): "mask_truncated_completions",

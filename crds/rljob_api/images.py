@@ -34,6 +34,8 @@ def check_images(spec: RLJobSpec, plan: Plan, where: str) -> None:
         raise refuse("spec.algorithm.name", f"a reward model sees none. Use dpo. {_OR_IGNORE}")
     if any(replica.role == "critic" for replica in plan.replicas):
         raise refuse("spec.algorithm.name", f"a critic sees none. Use grpo. {_OR_IGNORE}")
+    if spec.models.teacher:
+        raise refuse("spec.models.teacher", f"a teacher sees none. Use grpo. {_OR_IGNORE}")
     if spec.rehearsal:
         raise refuse("spec.rehearsal", "a rehearsal's model has no vision tower. Try the job with steps: 1 instead.")
     if not spec.data.apply_chat_template:

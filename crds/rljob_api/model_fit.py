@@ -31,7 +31,7 @@ def check_replica(spec: RLJobSpec, replica: Replica, config: Config) -> list[str
         check_divisible(field, layout, config)
     if known is None:
         return list(_unknown_architecture(replica, config))
-    is_language = replica.role in ("actor", "reference") and spec.algorithm.name != "rewardModel"
+    is_language = replica.role in ("actor", "reference", "teacher") and spec.algorithm.name != "rewardModel"
     if is_language and "language" not in known:
         raise ManifestError(f"{field}: a {kind} model is no causal language model. Use one such as Qwen3 or Llama.")
     if not is_language and "classifier" not in known:

@@ -10,14 +10,15 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.spec.models import ModelSource, ModelSpec
 from rljob_api.spec.rewards import RewardSpec
 
-Role = Literal["actor", "reference", "critic", "reward"]
+Role = Literal["actor", "reference", "critic", "teacher", "reward"]
 
 DEVICES_PER_MACHINE = 8  # unless trainer.devicesPerPod says
 # A role's training call comes first, so that its replica is the one that the others copy.
-_ROLE_CALLS: dict[Literal["actor", "critic", "reference"], tuple[Call, ...]] = {
+_ROLE_CALLS: dict[Literal["actor", "critic", "reference", "teacher"], tuple[Call, ...]] = {
     "actor": ("actor_train", "actor_inf"),
     "critic": ("critic_train", "critic_inf"),
     "reference": ("ref_inf",),
+    "teacher": ("teacher_inf",),
 }
 
 
@@ -217,6 +218,8 @@ def _plan_generation(spec: RLJobSpec, allocation: Allocation) -> Generation | No
 def _plan_replicas(spec: RLJobSpec, allocation: Allocation) -> list[Replica]:
     replicas: list[Replica] = []
     for role, role_calls in _ROLE_CALLS.items():
+        if role == "teacher" and spec.models.teacher and spec.models.teacher.url:
+            continue
         by_layout: dict[Layout, list[Call]] = {}
         for call in role_calls:
             if call in spec.algorithm.model_calls:

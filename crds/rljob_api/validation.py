@@ -35,7 +35,7 @@ _PATTERNS = {
 }
 # Removing these, as for any other setting that an algorithm lacks, would drop the KL term or change its weight.
 _NAMED_OTHERWISE = {
-    **{(name, "spec.algorithm.beta"): "spec.algorithm.klCoefficient" for name in ("grpo", "ppo")},
+    **{(name, "spec.algorithm.beta"): "spec.algorithm.klCoefficient" for name in ("grpo", "ppo", "distill")},
     **{(name, "spec.algorithm.klCoefficient"): "spec.algorithm.beta" for name in ("dpo", "onlineDpo")},
 }
 
@@ -154,7 +154,7 @@ def _suggest_field(
 def _find_field(model: type[BaseModel], name: str, path: str) -> list[str]:
     found = [f"{path}.{name}"] if name in _fields(model) else []
     for field, section in _fields(model).items():
-        if section is not None and field not in ("reference", "critic"):
+        if section is not None and field not in ("reference", "critic", "teacher"):
             found += _find_field(section, name, f"{path}.{field}")
     return found
 

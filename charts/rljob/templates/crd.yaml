@@ -350,7 +350,7 @@ spec:
                 - name
                 properties:
                   name:
-                    description: sft, dpo, rewardModel, grpo, ppo, onlineDpo, eval, or your own as `module:attribute`.
+                    description: sft, dpo, rewardModel, grpo, ppo, onlineDpo, distill, eval, or your own as `module:attribute`.
                     type: string
                     maxLength: 512
                   samplesPerPrompt:
@@ -364,7 +364,7 @@ spec:
                     type: number
                     minimum: 0
                   klPlacement:
-                    description: 'Where the KL term goes. Left out: loss for grpo, reward for ppo.'
+                    description: 'Where the KL term goes. Left out: reward for ppo, else loss.'
                     type: string
                     enum:
                     - loss
@@ -408,14 +408,22 @@ spec:
                     description: 'Weight of the entropy bonus. Default: 0.0.'
                     type: number
                     minimum: 0
+                  policyLoss:
+                    description: 'A token whose ratio is clipped has no gradient, or with cispo only a bounded one. Default:
+                      clip.'
+                    type: string
+                    enum:
+                    - clip
+                    - cispo
                   clipLow:
-                    description: 'The probability ratio is clipped at 1 minus this. Default: 0.2.'
+                    description: 'The probability ratio is clipped at 1 minus this. With cispo, only if it is set. Default:
+                      0.2.'
                     type: number
                     maximum: 1
                     minimum: 0
                     exclusiveMinimum: true
                   clipHigh:
-                    description: 'The probability ratio is clipped at 1 plus this. Left out: clipLow.'
+                    description: 'The probability ratio is clipped at 1 plus this. Left out: clipLow, or 4 with cispo.'
                     type: number
                     minimum: 0
                     exclusiveMinimum: true
@@ -428,15 +436,15 @@ spec:
                     - sequence
                     - constant
                   advantageScale:
-                    description: 'grpo: whose standard deviation divides the advantages. Default: group.'
+                    description: 'grpo, distill: whose standard deviation divides the advantages. Default: group.'
                     type: string
                     enum:
                     - group
                     - batch
                     - none
                   baseline:
-                    description: 'grpo: subtract the group''s mean reward, or the mean of its other samples. Default:
-                      mean.'
+                    description: 'grpo, distill: subtract the group''s mean reward, or the mean of its other samples.
+                      Default: mean.'
                     type: string
                     enum:
                     - mean
@@ -448,14 +456,20 @@ spec:
                     - token
                     - sequence
                   maskTruncated:
-                    description: 'grpo: completions cut off at maxNewTokens get no loss. Default: false.'
+                    description: 'grpo, distill: completions cut off at maxNewTokens get no loss. Default: false.'
                     type: boolean
                   resampleRounds:
-                    description: 'grpo: how often a step may draw further rows for groups with all-equal rewards. Default:
-                      0.'
+                    description: 'grpo, distill: how often a step may draw further rows for groups with all-equal rewards.
+                      Default: 0.'
                     type: integer
                     minimum: 0
                     maximum: 64
+                  teacherWeight:
+                    description: 'distill: weight of the teacher''s advantage, which is added to the rewards''. Default:
+                      1.0.'
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
                   gamma:
                     description: 'ppo: the discount for each token. Default: 1.0.'
                     type: number
@@ -492,7 +506,7 @@ spec:
                   calls:
                     description: 'Your own algorithm: the model calls it makes.'
                     type: array
-                    maxItems: 7
+                    maxItems: 8
                     items:
                       type: string
                       enum:
@@ -503,6 +517,7 @@ spec:
                       - critic_train
                       - ref_inf
                       - rew_inf
+                      - teacher_inf
                   rows:
                     description: 'Your own algorithm: what a data row holds. Left out: prompt if it generates, else completion.'
                     type: string
@@ -525,7 +540,7 @@ spec:
                 minimum: 1
                 maximum: 65536
               models:
-                description: The actor and, where the algorithm needs them, a reference and a critic.
+                description: The actor, and the other models that the algorithm needs.
                 type: object
                 required:
                 - actor
@@ -896,6 +911,65 @@ spec:
                       randomWeights:
                         description: 'Use only the model''s config, and start from random weights. Default: false.'
                         type: boolean
+                  teacher:
+                    description: What distill learns from. It has the actor's tokenizer.
+                    type: object
+                    properties:
+                      path:
+                        description: A Hugging Face hub name or a folder.
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                      revision:
+                        description: A hub model's branch, tag or commit.
+                        type: string
+                        maxLength: 256
+                      fromJob:
+                        description: Start from the model that this RLJob produces.
+                        type: string
+                        minLength: 1
+                        maxLength: 253
+                      trustRemoteCode:
+                        description: 'Run the Python code that comes with the model. Default: false.'
+                        type: boolean
+                      url:
+                        description: Where an http reward is posted, or the base of an OpenAI-compatible API, such as
+                          http://host/v1.
+                        type: string
+                        maxLength: 2048
+                      model:
+                        description: The model's name in that API.
+                        type: string
+                        minLength: 1
+                        maxLength: 1024
+                      tokenEnv:
+                        description: The environment variable that holds the url's bearer token.
+                        type: string
+                        minLength: 1
+                        maxLength: 253
+                      retries:
+                        description: 'How often a request that may pass later is sent again. Default: 4.'
+                        type: integer
+                        minimum: 0
+                        maximum: 100
+                      dtype:
+                        description: 'The type it computes in. Left out: the actor''s.'
+                        type: string
+                        enum:
+                        - float32
+                        - bfloat16
+                        - float16
+                      timeoutSeconds:
+                        description: 'How long one request to the url may take. Default: 300.0.'
+                        type: number
+                        maximum: 86400
+                        minimum: 0
+                        exclusiveMinimum: true
+                      concurrency:
+                        description: 'Requests at once, over all ranks. Default: 32.'
+                        type: integer
+                        minimum: 1
+                        maximum: 1024
               rewards:
                 description: Their weighted sum is a completion's reward.
                 type: array
@@ -924,7 +998,7 @@ spec:
                       type: boolean
                     timeoutSeconds:
                       description: 'How long one call, or one run of code, may take. Left out: 10 for math and code, 60
-                        for python and http.'
+                        for the others.'
                       type: number
                       maximum: 86400
                       minimum: 0
@@ -955,6 +1029,25 @@ spec:
                       type: integer
                       minimum: 1
                       maximum: 1048576
+                    url:
+                      description: Where an http reward is posted, or the base of an OpenAI-compatible API, such as http://host/v1.
+                      type: string
+                      maxLength: 2048
+                    model:
+                      description: The model's name in that API.
+                      type: string
+                      minLength: 1
+                      maxLength: 1024
+                    tokenEnv:
+                      description: The environment variable that holds the url's bearer token.
+                      type: string
+                      minLength: 1
+                      maxLength: 253
+                    retries:
+                      description: 'How often a request that may pass later is sent again. Default: 4.'
+                      type: integer
+                      minimum: 0
+                      maximum: 100
                     type:
                       description: The kind of reward.
                       type: string
@@ -964,6 +1057,7 @@ spec:
                       - python
                       - model
                       - http
+                      - judge
                     name:
                       description: 'Its name in metrics. Left out: the function''s name, or the type.'
                       type: string
@@ -973,8 +1067,8 @@ spec:
                       description: 'Its weight in the sum. At 0 it is only logged. Default: 1.0.'
                       type: number
                     concurrency:
-                      description: 'Calls at once. Left out: a process for each core up to 4, or 32 for http and async
-                        functions.'
+                      description: 'Calls at once. Left out: a process for each core up to 4, or 32 for a url or an async
+                        function.'
                       type: integer
                       minimum: 1
                       maximum: 1024
@@ -998,23 +1092,23 @@ spec:
                       - trl
                       - verl
                     args:
-                      description: 'python: further keyword arguments.'
+                      description: 'python: further keyword arguments. judge: fields of the request.'
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
-                    url:
-                      description: 'http: where completions are posted.'
+                    rubric:
+                      description: 'judge: what makes a completion good.'
                       type: string
-                      maxLength: 2048
-                    tokenEnv:
-                      description: 'http: the environment variable that holds a bearer token.'
+                      maxLength: 65536
+                    mode:
+                      description: 'judge: a call for each completion, or one that ranks all of a prompt''s. Default:
+                        score.'
                       type: string
-                      minLength: 1
-                      maxLength: 253
-                    retries:
-                      description: 'http: how often a request that may pass later is sent again. Default: 4.'
-                      type: integer
-                      minimum: 0
-                      maximum: 100
+                      enum:
+                      - score
+                      - rank
+                    explain:
+                      description: 'judge: it gives its reasons before its verdict. Default: true.'
+                      type: boolean
                     label:
                       description: 'model: the class whose probability is the reward.'
                       type: string
@@ -1210,6 +1304,20 @@ spec:
                           description: Use only this many rows, from the start.
                           type: integer
                           minimum: 1
+                        weight:
+                          description: 'Under data.train: its share of the rows that are drawn, in proportion to the other
+                            sources''. Left out everywhere: each row is drawn once an epoch.'
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                        rewards:
+                          description: 'The names of the rewards that score its rows. Left out: all.'
+                          type: array
+                          minItems: 1
+                          maxItems: 32
+                          items:
+                            type: string
+                            maxLength: 63
                   eval:
                     description: Held-out sources, each reported on its own.
                     type: array
@@ -1252,6 +1360,20 @@ spec:
                           description: Use only this many rows, from the start.
                           type: integer
                           minimum: 1
+                        weight:
+                          description: 'Under data.train: its share of the rows that are drawn, in proportion to the other
+                            sources''. Left out everywhere: each row is drawn once an epoch.'
+                          type: number
+                          minimum: 0
+                          exclusiveMinimum: true
+                        rewards:
+                          description: 'The names of the rewards that score its rows. Left out: all.'
+                          type: array
+                          minItems: 1
+                          maxItems: 32
+                          items:
+                            type: string
+                            maxLength: 63
                   shuffle:
                     description: 'Visit the training rows in a new order each epoch. Default: true.'
                     type: boolean
@@ -1308,6 +1430,17 @@ spec:
                     enum:
                     - keep
                     - drop
+                  retireSolved:
+                    description: Stop drawing training rows that are always solved.
+                    type: object
+                    properties:
+                      visits:
+                        description: 'A row is retired once it has been solved so many times in a row. Default: 2.'
+                        type: integer
+                        minimum: 1
+                      reward:
+                        description: 'A row is solved when all of its completions get at least this reward. Default: 1.0.'
+                        type: number
               sampling:
                 description: How completions are drawn.
                 type: object
@@ -1643,19 +1776,22 @@ spec:
                 !(has(oldSelf.algorithm.miniBatches))) && (has(self.algorithm.updateEpochs) ? has(oldSelf.algorithm.updateEpochs)
                 && self.algorithm.updateEpochs == oldSelf.algorithm.updateEpochs : !(has(oldSelf.algorithm.updateEpochs)))
                 && (has(self.algorithm.entropyCoefficient) ? has(oldSelf.algorithm.entropyCoefficient) && self.algorithm.entropyCoefficient
-                == oldSelf.algorithm.entropyCoefficient : !(has(oldSelf.algorithm.entropyCoefficient))) && (has(self.algorithm.clipLow)
-                ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow : !(has(oldSelf.algorithm.clipLow)))
-                && (has(self.algorithm.clipHigh) ? has(oldSelf.algorithm.clipHigh) && self.algorithm.clipHigh == oldSelf.algorithm.clipHigh
-                : !(has(oldSelf.algorithm.clipHigh))) && (has(self.algorithm.lossAveraging) ? has(oldSelf.algorithm.lossAveraging)
-                && self.algorithm.lossAveraging == oldSelf.algorithm.lossAveraging : !(has(oldSelf.algorithm.lossAveraging)))
-                && (has(self.algorithm.advantageScale) ? has(oldSelf.algorithm.advantageScale) && self.algorithm.advantageScale
-                == oldSelf.algorithm.advantageScale : !(has(oldSelf.algorithm.advantageScale))) && (has(self.algorithm.baseline)
-                ? has(oldSelf.algorithm.baseline) && self.algorithm.baseline == oldSelf.algorithm.baseline : !(has(oldSelf.algorithm.baseline)))
-                && (has(self.algorithm.ratioLevel) ? has(oldSelf.algorithm.ratioLevel) && self.algorithm.ratioLevel ==
-                oldSelf.algorithm.ratioLevel : !(has(oldSelf.algorithm.ratioLevel))) && (has(self.algorithm.maskTruncated)
-                ? has(oldSelf.algorithm.maskTruncated) && self.algorithm.maskTruncated == oldSelf.algorithm.maskTruncated
-                : !(has(oldSelf.algorithm.maskTruncated))) && (has(self.algorithm.resampleRounds) ? has(oldSelf.algorithm.resampleRounds)
-                && self.algorithm.resampleRounds == oldSelf.algorithm.resampleRounds : !(has(oldSelf.algorithm.resampleRounds)))
+                == oldSelf.algorithm.entropyCoefficient : !(has(oldSelf.algorithm.entropyCoefficient))) && (has(self.algorithm.policyLoss)
+                ? has(oldSelf.algorithm.policyLoss) && self.algorithm.policyLoss == oldSelf.algorithm.policyLoss : !(has(oldSelf.algorithm.policyLoss)))
+                && (has(self.algorithm.clipLow) ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow
+                : !(has(oldSelf.algorithm.clipLow))) && (has(self.algorithm.clipHigh) ? has(oldSelf.algorithm.clipHigh)
+                && self.algorithm.clipHigh == oldSelf.algorithm.clipHigh : !(has(oldSelf.algorithm.clipHigh))) && (has(self.algorithm.lossAveraging)
+                ? has(oldSelf.algorithm.lossAveraging) && self.algorithm.lossAveraging == oldSelf.algorithm.lossAveraging
+                : !(has(oldSelf.algorithm.lossAveraging))) && (has(self.algorithm.advantageScale) ? has(oldSelf.algorithm.advantageScale)
+                && self.algorithm.advantageScale == oldSelf.algorithm.advantageScale : !(has(oldSelf.algorithm.advantageScale)))
+                && (has(self.algorithm.baseline) ? has(oldSelf.algorithm.baseline) && self.algorithm.baseline == oldSelf.algorithm.baseline
+                : !(has(oldSelf.algorithm.baseline))) && (has(self.algorithm.ratioLevel) ? has(oldSelf.algorithm.ratioLevel)
+                && self.algorithm.ratioLevel == oldSelf.algorithm.ratioLevel : !(has(oldSelf.algorithm.ratioLevel))) &&
+                (has(self.algorithm.maskTruncated) ? has(oldSelf.algorithm.maskTruncated) && self.algorithm.maskTruncated
+                == oldSelf.algorithm.maskTruncated : !(has(oldSelf.algorithm.maskTruncated))) && (has(self.algorithm.resampleRounds)
+                ? has(oldSelf.algorithm.resampleRounds) && self.algorithm.resampleRounds == oldSelf.algorithm.resampleRounds
+                : !(has(oldSelf.algorithm.resampleRounds))) && (has(self.algorithm.teacherWeight) ? has(oldSelf.algorithm.teacherWeight)
+                && self.algorithm.teacherWeight == oldSelf.algorithm.teacherWeight : !(has(oldSelf.algorithm.teacherWeight)))
                 && (has(self.algorithm.gamma) ? has(oldSelf.algorithm.gamma) && self.algorithm.gamma == oldSelf.algorithm.gamma
                 : !(has(oldSelf.algorithm.gamma))) && (has(self.algorithm.gaeLambda) ? has(oldSelf.algorithm.gaeLambda)
                 && self.algorithm.gaeLambda == oldSelf.algorithm.gaeLambda : !(has(oldSelf.algorithm.gaeLambda))) && (has(self.algorithm.valueClip)
@@ -1752,45 +1888,52 @@ spec:
                 && (has(self.models.critic.freezeVision) ? has(oldSelf.models.critic.freezeVision) && self.models.critic.freezeVision
                 == oldSelf.models.critic.freezeVision : !(has(oldSelf.models.critic.freezeVision))) && (has(self.models.critic.randomWeights)
                 ? has(oldSelf.models.critic.randomWeights) && self.models.critic.randomWeights == oldSelf.models.critic.randomWeights
-                : !(has(oldSelf.models.critic.randomWeights))) : !(has(oldSelf.models.critic))) && (has(self.rewards)
-                ? has(oldSelf.rewards) && self.rewards.size() == oldSelf.rewards.size() && [0, 1, 2, 3, 4, 5, 6, 7, 8,
-                9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31].all(i, i >=
-                self.rewards.size() || (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) && self.rewards[i].path
-                == oldSelf.rewards[i].path : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision) ? has(oldSelf.rewards[i].revision)
-                && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision))) && (has(self.rewards[i].fromJob)
-                ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob : !(has(oldSelf.rewards[i].fromJob)))
-                && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode) && self.rewards[i].trustRemoteCode
-                == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode))) && (has(self.rewards[i].timeoutSeconds)
-                ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds == oldSelf.rewards[i].timeoutSeconds
-                : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes) ? has(oldSelf.rewards[i].memoryMegabytes)
-                && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes : !(has(oldSelf.rewards[i].memoryMegabytes)))
-                && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes) && self.rewards[i].outputKilobytes
-                == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes))) && (has(self.rewards[i].maxThreads)
-                ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads == oldSelf.rewards[i].maxThreads :
-                !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles) ? has(oldSelf.rewards[i].maxFiles)
-                && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles))) && (has(self.rewards[i].fileMegabytes)
-                ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes == oldSelf.rewards[i].fileMegabytes
-                : !(has(oldSelf.rewards[i].fileMegabytes))) && (self.rewards[i].type == oldSelf.rewards[i].type) && (has(self.rewards[i].name)
-                ? has(oldSelf.rewards[i].name) && self.rewards[i].name == oldSelf.rewards[i].name : !(has(oldSelf.rewards[i].name)))
-                && (has(self.rewards[i].concurrency) ? has(oldSelf.rewards[i].concurrency) && self.rewards[i].concurrency
-                == oldSelf.rewards[i].concurrency : !(has(oldSelf.rewards[i].concurrency))) && (has(self.rewards[i].errorScore)
-                ? has(oldSelf.rewards[i].errorScore) && self.rewards[i].errorScore == oldSelf.rewards[i].errorScore :
-                !(has(oldSelf.rewards[i].errorScore))) && (has(self.rewards[i].maxFailedGroups) ? has(oldSelf.rewards[i].maxFailedGroups)
-                && self.rewards[i].maxFailedGroups == oldSelf.rewards[i].maxFailedGroups : !(has(oldSelf.rewards[i].maxFailedGroups)))
-                && (has(self.rewards[i].__function__) ? has(oldSelf.rewards[i].__function__) && self.rewards[i].__function__
-                == oldSelf.rewards[i].__function__ : !(has(oldSelf.rewards[i].__function__))) && (has(self.rewards[i].signature)
-                ? has(oldSelf.rewards[i].signature) && self.rewards[i].signature == oldSelf.rewards[i].signature : !(has(oldSelf.rewards[i].signature)))
-                && (has(self.rewards[i].args) ? has(oldSelf.rewards[i].args) && self.rewards[i].args == oldSelf.rewards[i].args
-                : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].url) ? has(oldSelf.rewards[i].url) && self.rewards[i].url
-                == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url))) && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv)
+                : !(has(oldSelf.models.critic.randomWeights))) : !(has(oldSelf.models.critic))) && (has(self.models.teacher)
+                ? has(oldSelf.models.teacher) && self.models.teacher == oldSelf.models.teacher : !(has(oldSelf.models.teacher)))
+                && (has(self.rewards) ? has(oldSelf.rewards) && self.rewards.size() == oldSelf.rewards.size() && [0, 1,
+                2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29,
+                30, 31].all(i, i >= self.rewards.size() || (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) &&
+                self.rewards[i].path == oldSelf.rewards[i].path : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision)
+                ? has(oldSelf.rewards[i].revision) && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision)))
+                && (has(self.rewards[i].fromJob) ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob
+                : !(has(oldSelf.rewards[i].fromJob))) && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode)
+                && self.rewards[i].trustRemoteCode == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode)))
+                && (has(self.rewards[i].timeoutSeconds) ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds
+                == oldSelf.rewards[i].timeoutSeconds : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes)
+                ? has(oldSelf.rewards[i].memoryMegabytes) && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes
+                : !(has(oldSelf.rewards[i].memoryMegabytes))) && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes)
+                && self.rewards[i].outputKilobytes == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes)))
+                && (has(self.rewards[i].maxThreads) ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads
+                == oldSelf.rewards[i].maxThreads : !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles)
+                ? has(oldSelf.rewards[i].maxFiles) && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles)))
+                && (has(self.rewards[i].fileMegabytes) ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes
+                == oldSelf.rewards[i].fileMegabytes : !(has(oldSelf.rewards[i].fileMegabytes))) && (has(self.rewards[i].url)
+                ? has(oldSelf.rewards[i].url) && self.rewards[i].url == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url)))
+                && (has(self.rewards[i].model) ? has(oldSelf.rewards[i].model) && self.rewards[i].model == oldSelf.rewards[i].model
+                : !(has(oldSelf.rewards[i].model))) && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv)
                 && self.rewards[i].tokenEnv == oldSelf.rewards[i].tokenEnv : !(has(oldSelf.rewards[i].tokenEnv))) && (has(self.rewards[i].retries)
                 ? has(oldSelf.rewards[i].retries) && self.rewards[i].retries == oldSelf.rewards[i].retries : !(has(oldSelf.rewards[i].retries)))
-                && (has(self.rewards[i].label) ? has(oldSelf.rewards[i].label) && self.rewards[i].label == oldSelf.rewards[i].label
-                : !(has(oldSelf.rewards[i].label))) && (has(self.rewards[i].dtype) ? has(oldSelf.rewards[i].dtype) &&
-                self.rewards[i].dtype == oldSelf.rewards[i].dtype : !(has(oldSelf.rewards[i].dtype)))) : !(has(oldSelf.rewards)))
-                && (has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent))) && (self.data
-                == oldSelf.data) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling :
-                !(has(oldSelf.sampling))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize
+                && (self.rewards[i].type == oldSelf.rewards[i].type) && (has(self.rewards[i].name) ? has(oldSelf.rewards[i].name)
+                && self.rewards[i].name == oldSelf.rewards[i].name : !(has(oldSelf.rewards[i].name))) && (has(self.rewards[i].concurrency)
+                ? has(oldSelf.rewards[i].concurrency) && self.rewards[i].concurrency == oldSelf.rewards[i].concurrency
+                : !(has(oldSelf.rewards[i].concurrency))) && (has(self.rewards[i].errorScore) ? has(oldSelf.rewards[i].errorScore)
+                && self.rewards[i].errorScore == oldSelf.rewards[i].errorScore : !(has(oldSelf.rewards[i].errorScore)))
+                && (has(self.rewards[i].maxFailedGroups) ? has(oldSelf.rewards[i].maxFailedGroups) && self.rewards[i].maxFailedGroups
+                == oldSelf.rewards[i].maxFailedGroups : !(has(oldSelf.rewards[i].maxFailedGroups))) && (has(self.rewards[i].__function__)
+                ? has(oldSelf.rewards[i].__function__) && self.rewards[i].__function__ == oldSelf.rewards[i].__function__
+                : !(has(oldSelf.rewards[i].__function__))) && (has(self.rewards[i].signature) ? has(oldSelf.rewards[i].signature)
+                && self.rewards[i].signature == oldSelf.rewards[i].signature : !(has(oldSelf.rewards[i].signature))) &&
+                (has(self.rewards[i].args) ? has(oldSelf.rewards[i].args) && self.rewards[i].args == oldSelf.rewards[i].args
+                : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].rubric) ? has(oldSelf.rewards[i].rubric) &&
+                self.rewards[i].rubric == oldSelf.rewards[i].rubric : !(has(oldSelf.rewards[i].rubric))) && (has(self.rewards[i].mode)
+                ? has(oldSelf.rewards[i].mode) && self.rewards[i].mode == oldSelf.rewards[i].mode : !(has(oldSelf.rewards[i].mode)))
+                && (has(self.rewards[i].explain) ? has(oldSelf.rewards[i].explain) && self.rewards[i].explain == oldSelf.rewards[i].explain
+                : !(has(oldSelf.rewards[i].explain))) && (has(self.rewards[i].label) ? has(oldSelf.rewards[i].label) &&
+                self.rewards[i].label == oldSelf.rewards[i].label : !(has(oldSelf.rewards[i].label))) && (has(self.rewards[i].dtype)
+                ? has(oldSelf.rewards[i].dtype) && self.rewards[i].dtype == oldSelf.rewards[i].dtype : !(has(oldSelf.rewards[i].dtype))))
+                : !(has(oldSelf.rewards))) && (has(self.agent) ? has(oldSelf.agent) && self.agent == oldSelf.agent : !(has(oldSelf.agent)))
+                && (self.data == oldSelf.data) && (has(self.sampling) ? has(oldSelf.sampling) && self.sampling == oldSelf.sampling
+                : !(has(oldSelf.sampling))) && (has(self.batchSize) ? has(oldSelf.batchSize) && self.batchSize == oldSelf.batchSize
                 : !(has(oldSelf.batchSize))) && (has(self.maxTokensPerMicroBatch) ? has(oldSelf.maxTokensPerMicroBatch)
                 && self.maxTokensPerMicroBatch == oldSelf.maxTokensPerMicroBatch : !(has(oldSelf.maxTokensPerMicroBatch)))
                 && (has(self.seed) ? has(oldSelf.seed) && self.seed == oldSelf.seed : !(has(oldSelf.seed))) && (has(self.checkpoint)
@@ -1876,7 +2019,9 @@ spec:
                 == oldSelf.algorithm.updateEpochs : !(has(oldSelf.algorithm.updateEpochs))) ? ''spec.algorithm.updateEpochs''
                 : !(has(self.algorithm.entropyCoefficient) ? has(oldSelf.algorithm.entropyCoefficient) && self.algorithm.entropyCoefficient
                 == oldSelf.algorithm.entropyCoefficient : !(has(oldSelf.algorithm.entropyCoefficient))) ? ''spec.algorithm.entropyCoefficient''
-                : !(has(self.algorithm.clipLow) ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow
+                : !(has(self.algorithm.policyLoss) ? has(oldSelf.algorithm.policyLoss) && self.algorithm.policyLoss ==
+                oldSelf.algorithm.policyLoss : !(has(oldSelf.algorithm.policyLoss))) ? ''spec.algorithm.policyLoss'' :
+                !(has(self.algorithm.clipLow) ? has(oldSelf.algorithm.clipLow) && self.algorithm.clipLow == oldSelf.algorithm.clipLow
                 : !(has(oldSelf.algorithm.clipLow))) ? ''spec.algorithm.clipLow'' : !(has(self.algorithm.clipHigh) ? has(oldSelf.algorithm.clipHigh)
                 && self.algorithm.clipHigh == oldSelf.algorithm.clipHigh : !(has(oldSelf.algorithm.clipHigh))) ? ''spec.algorithm.clipHigh''
                 : !(has(self.algorithm.lossAveraging) ? has(oldSelf.algorithm.lossAveraging) && self.algorithm.lossAveraging
@@ -1890,7 +2035,9 @@ spec:
                 && self.algorithm.maskTruncated == oldSelf.algorithm.maskTruncated : !(has(oldSelf.algorithm.maskTruncated)))
                 ? ''spec.algorithm.maskTruncated'' : !(has(self.algorithm.resampleRounds) ? has(oldSelf.algorithm.resampleRounds)
                 && self.algorithm.resampleRounds == oldSelf.algorithm.resampleRounds : !(has(oldSelf.algorithm.resampleRounds)))
-                ? ''spec.algorithm.resampleRounds'' : !(has(self.algorithm.gamma) ? has(oldSelf.algorithm.gamma) && self.algorithm.gamma
+                ? ''spec.algorithm.resampleRounds'' : !(has(self.algorithm.teacherWeight) ? has(oldSelf.algorithm.teacherWeight)
+                && self.algorithm.teacherWeight == oldSelf.algorithm.teacherWeight : !(has(oldSelf.algorithm.teacherWeight)))
+                ? ''spec.algorithm.teacherWeight'' : !(has(self.algorithm.gamma) ? has(oldSelf.algorithm.gamma) && self.algorithm.gamma
                 == oldSelf.algorithm.gamma : !(has(oldSelf.algorithm.gamma))) ? ''spec.algorithm.gamma'' : !(has(self.algorithm.gaeLambda)
                 ? has(oldSelf.algorithm.gaeLambda) && self.algorithm.gaeLambda == oldSelf.algorithm.gaeLambda : !(has(oldSelf.algorithm.gaeLambda)))
                 ? ''spec.algorithm.gaeLambda'' : !(has(self.algorithm.valueClip) ? has(oldSelf.algorithm.valueClip) &&
@@ -1998,24 +2145,31 @@ spec:
                 == oldSelf.models.critic.freezeVision : !(has(oldSelf.models.critic.freezeVision))) && (has(self.models.critic.randomWeights)
                 ? has(oldSelf.models.critic.randomWeights) && self.models.critic.randomWeights == oldSelf.models.critic.randomWeights
                 : !(has(oldSelf.models.critic.randomWeights))) : !(has(oldSelf.models.critic))) ? ''spec.models.critic''
-                : !(has(self.rewards) ? has(oldSelf.rewards) && self.rewards.size() == oldSelf.rewards.size() && [0, 1,
-                2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29,
-                30, 31].all(i, i >= self.rewards.size() || (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) &&
-                self.rewards[i].path == oldSelf.rewards[i].path : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision)
-                ? has(oldSelf.rewards[i].revision) && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision)))
-                && (has(self.rewards[i].fromJob) ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob
-                : !(has(oldSelf.rewards[i].fromJob))) && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode)
-                && self.rewards[i].trustRemoteCode == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode)))
-                && (has(self.rewards[i].timeoutSeconds) ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds
-                == oldSelf.rewards[i].timeoutSeconds : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes)
-                ? has(oldSelf.rewards[i].memoryMegabytes) && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes
-                : !(has(oldSelf.rewards[i].memoryMegabytes))) && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes)
-                && self.rewards[i].outputKilobytes == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes)))
-                && (has(self.rewards[i].maxThreads) ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads
-                == oldSelf.rewards[i].maxThreads : !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles)
-                ? has(oldSelf.rewards[i].maxFiles) && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles)))
-                && (has(self.rewards[i].fileMegabytes) ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes
-                == oldSelf.rewards[i].fileMegabytes : !(has(oldSelf.rewards[i].fileMegabytes))) && (self.rewards[i].type
+                : !(has(self.models.teacher) ? has(oldSelf.models.teacher) && self.models.teacher == oldSelf.models.teacher
+                : !(has(oldSelf.models.teacher))) ? ''spec.models.teacher'' : !(has(self.rewards) ? has(oldSelf.rewards)
+                && self.rewards.size() == oldSelf.rewards.size() && [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14,
+                15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31].all(i, i >= self.rewards.size() ||
+                (has(self.rewards[i].path) ? has(oldSelf.rewards[i].path) && self.rewards[i].path == oldSelf.rewards[i].path
+                : !(has(oldSelf.rewards[i].path))) && (has(self.rewards[i].revision) ? has(oldSelf.rewards[i].revision)
+                && self.rewards[i].revision == oldSelf.rewards[i].revision : !(has(oldSelf.rewards[i].revision))) && (has(self.rewards[i].fromJob)
+                ? has(oldSelf.rewards[i].fromJob) && self.rewards[i].fromJob == oldSelf.rewards[i].fromJob : !(has(oldSelf.rewards[i].fromJob)))
+                && (has(self.rewards[i].trustRemoteCode) ? has(oldSelf.rewards[i].trustRemoteCode) && self.rewards[i].trustRemoteCode
+                == oldSelf.rewards[i].trustRemoteCode : !(has(oldSelf.rewards[i].trustRemoteCode))) && (has(self.rewards[i].timeoutSeconds)
+                ? has(oldSelf.rewards[i].timeoutSeconds) && self.rewards[i].timeoutSeconds == oldSelf.rewards[i].timeoutSeconds
+                : !(has(oldSelf.rewards[i].timeoutSeconds))) && (has(self.rewards[i].memoryMegabytes) ? has(oldSelf.rewards[i].memoryMegabytes)
+                && self.rewards[i].memoryMegabytes == oldSelf.rewards[i].memoryMegabytes : !(has(oldSelf.rewards[i].memoryMegabytes)))
+                && (has(self.rewards[i].outputKilobytes) ? has(oldSelf.rewards[i].outputKilobytes) && self.rewards[i].outputKilobytes
+                == oldSelf.rewards[i].outputKilobytes : !(has(oldSelf.rewards[i].outputKilobytes))) && (has(self.rewards[i].maxThreads)
+                ? has(oldSelf.rewards[i].maxThreads) && self.rewards[i].maxThreads == oldSelf.rewards[i].maxThreads :
+                !(has(oldSelf.rewards[i].maxThreads))) && (has(self.rewards[i].maxFiles) ? has(oldSelf.rewards[i].maxFiles)
+                && self.rewards[i].maxFiles == oldSelf.rewards[i].maxFiles : !(has(oldSelf.rewards[i].maxFiles))) && (has(self.rewards[i].fileMegabytes)
+                ? has(oldSelf.rewards[i].fileMegabytes) && self.rewards[i].fileMegabytes == oldSelf.rewards[i].fileMegabytes
+                : !(has(oldSelf.rewards[i].fileMegabytes))) && (has(self.rewards[i].url) ? has(oldSelf.rewards[i].url)
+                && self.rewards[i].url == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url))) && (has(self.rewards[i].model)
+                ? has(oldSelf.rewards[i].model) && self.rewards[i].model == oldSelf.rewards[i].model : !(has(oldSelf.rewards[i].model)))
+                && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv) && self.rewards[i].tokenEnv == oldSelf.rewards[i].tokenEnv
+                : !(has(oldSelf.rewards[i].tokenEnv))) && (has(self.rewards[i].retries) ? has(oldSelf.rewards[i].retries)
+                && self.rewards[i].retries == oldSelf.rewards[i].retries : !(has(oldSelf.rewards[i].retries))) && (self.rewards[i].type
                 == oldSelf.rewards[i].type) && (has(self.rewards[i].name) ? has(oldSelf.rewards[i].name) && self.rewards[i].name
                 == oldSelf.rewards[i].name : !(has(oldSelf.rewards[i].name))) && (has(self.rewards[i].concurrency) ? has(oldSelf.rewards[i].concurrency)
                 && self.rewards[i].concurrency == oldSelf.rewards[i].concurrency : !(has(oldSelf.rewards[i].concurrency)))
@@ -2026,11 +2180,11 @@ spec:
                 && self.rewards[i].__function__ == oldSelf.rewards[i].__function__ : !(has(oldSelf.rewards[i].__function__)))
                 && (has(self.rewards[i].signature) ? has(oldSelf.rewards[i].signature) && self.rewards[i].signature ==
                 oldSelf.rewards[i].signature : !(has(oldSelf.rewards[i].signature))) && (has(self.rewards[i].args) ? has(oldSelf.rewards[i].args)
-                && self.rewards[i].args == oldSelf.rewards[i].args : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].url)
-                ? has(oldSelf.rewards[i].url) && self.rewards[i].url == oldSelf.rewards[i].url : !(has(oldSelf.rewards[i].url)))
-                && (has(self.rewards[i].tokenEnv) ? has(oldSelf.rewards[i].tokenEnv) && self.rewards[i].tokenEnv == oldSelf.rewards[i].tokenEnv
-                : !(has(oldSelf.rewards[i].tokenEnv))) && (has(self.rewards[i].retries) ? has(oldSelf.rewards[i].retries)
-                && self.rewards[i].retries == oldSelf.rewards[i].retries : !(has(oldSelf.rewards[i].retries))) && (has(self.rewards[i].label)
+                && self.rewards[i].args == oldSelf.rewards[i].args : !(has(oldSelf.rewards[i].args))) && (has(self.rewards[i].rubric)
+                ? has(oldSelf.rewards[i].rubric) && self.rewards[i].rubric == oldSelf.rewards[i].rubric : !(has(oldSelf.rewards[i].rubric)))
+                && (has(self.rewards[i].mode) ? has(oldSelf.rewards[i].mode) && self.rewards[i].mode == oldSelf.rewards[i].mode
+                : !(has(oldSelf.rewards[i].mode))) && (has(self.rewards[i].explain) ? has(oldSelf.rewards[i].explain)
+                && self.rewards[i].explain == oldSelf.rewards[i].explain : !(has(oldSelf.rewards[i].explain))) && (has(self.rewards[i].label)
                 ? has(oldSelf.rewards[i].label) && self.rewards[i].label == oldSelf.rewards[i].label : !(has(oldSelf.rewards[i].label)))
                 && (has(self.rewards[i].dtype) ? has(oldSelf.rewards[i].dtype) && self.rewards[i].dtype == oldSelf.rewards[i].dtype
                 : !(has(oldSelf.rewards[i].dtype)))) : !(has(oldSelf.rewards))) ? ''spec.rewards'' : !(has(self.agent)

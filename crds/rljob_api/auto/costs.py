@@ -121,7 +121,7 @@ class _Call:
         moved = (small_steps + self._count * self._model.computed_with) * self._model.number_bytes
         layers = products / (layout.pipeline * layout.context * rate) + moved / hardware.memory_rate
         starting = self._count * self._layers * hardware.layer_seconds * (2 if layout.tensor > 1 else 1)
-        predictions = self._sequences * work.own if self._replica.role in ("actor", "reference") else 0
+        predictions = self._sequences * work.own if self._replica.role in ("actor", "reference", "teacher") else 0
         head = sizes.operations(0, 0, predictions) / (layout.context * (layout.tensor if splits_all else 1) * rate)
         return layers + starting if hardware.cores else max(layers, starting), head
 

@@ -25,18 +25,22 @@ _ONLINE = {
 _POLICY_GRADIENT = _ONLINE | {
     "kl_coefficient",
     "kl_placement",
+    "policy_loss",
     "clip_low",
     "clip_high",
     "loss_averaging",
     "importance_correction",
     "importance_weight_cap",
 }
+GROUP_SETTINGS = {"advantage_scale", "baseline", "resample_rounds"}  # they compare a group's rewards
+_CISPO_CLIP_HIGH = 4.0
 # A setting that an algorithm would ignore is refused.
 SETTINGS: dict[str, set[str]] = {
     "sft": {"loss_normalization"},
     "dpo": {"beta"},
     "rewardModel": set(),
-    "grpo": _POLICY_GRADIENT | {"advantage_scale", "baseline", "ratio_level", "mask_truncated", "resample_rounds"},
+    "grpo": _POLICY_GRADIENT | GROUP_SETTINGS | {"ratio_level", "mask_truncated"},
+    "distill": _POLICY_GRADIENT | GROUP_SETTINGS | {"mask_truncated", "teacher_weight"},
     "ppo": _POLICY_GRADIENT | {"gamma", "gae_lambda", "value_clip", "normalize_rewards", "normalize_advantages"},
     "onlineDpo": _ONLINE | {"beta"},
     "eval": {"samples_per_prompt"},
@@ -46,6 +50,7 @@ _CALLS: dict[str, tuple[Call, ...]] = {
     "dpo": ("ref_inf", "actor_train"),
     "rewardModel": ("actor_train",),
     "grpo": ("actor_gen", "actor_inf", "actor_train"),
+    "distill": ("actor_gen", "actor_inf", "teacher_inf", "actor_train"),
     "ppo": ("actor_gen", "actor_inf", "critic_inf", "critic_train", "actor_train"),
     "onlineDpo": ("actor_gen", "ref_inf", "actor_train"),
     "eval": ("actor_gen",),
@@ -55,7 +60,7 @@ _CALLS: dict[str, tuple[Call, ...]] = {
 class AlgorithmSpec(Section):
     name: str = Field(
         max_length=512,
-        description="sft, dpo, rewardModel, grpo, ppo, onlineDpo, eval, or your own as `module:attribute`.",
+        description="sft, dpo, rewardModel, grpo, ppo, onlineDpo, distill, eval, or your own as `module:attribute`.",
     )
 
     samples_per_prompt: int = Field(
@@ -65,7 +70,7 @@ class AlgorithmSpec(Section):
         0.0, ge=0, description="Weight of the KL divergence from the reference model. 0 loads no reference."
     )
     kl_placement: Literal["loss", "reward"] | None = Field(
-        None, description="Where the KL term goes. Left out: loss for grpo, reward for ppo."
+        None, description="Where the KL term goes. Left out: reward for ppo, else loss."
     )
     kl_estimator: Literal["k1", "k2", "k3"] | None = Field(
         None, description="How KL is estimated from sampled tokens. Left out: k3 in the loss, k1 in the reward."
@@ -85,9 +90,14 @@ class AlgorithmSpec(Section):
     mini_batches: int = Field(1, ge=1, description="Optimizer updates that each pass over a step's batch makes.")
     update_epochs: int = Field(1, ge=1, description="Passes over each step's batch.")
     entropy_coefficient: float = Field(0.0, ge=0, description="Weight of the entropy bonus.")
-    clip_low: float = Field(0.2, gt=0, le=1, description="The probability ratio is clipped at 1 minus this.")
+    policy_loss: Literal["clip", "cispo"] = Field(
+        "clip", description="A token whose ratio is clipped has no gradient, or with cispo only a bounded one."
+    )
+    clip_low: float = Field(
+        0.2, gt=0, le=1, description="The probability ratio is clipped at 1 minus this. With cispo, only if it is set."
+    )
     clip_high: float | None = Field(
-        None, gt=0, description="The probability ratio is clipped at 1 plus this. Left out: clipLow."
+        None, gt=0, description="The probability ratio is clipped at 1 plus this. Left out: clipLow, or 4 with cispo."
     )
     loss_averaging: Literal["token", "sequence", "constant"] = Field(
         "token",
@@ -95,17 +105,24 @@ class AlgorithmSpec(Section):
     )
 
     advantage_scale: Literal["group", "batch", "none"] = Field(
-        "group", description="grpo: whose standard deviation divides the advantages."
+        "group", description="grpo, distill: whose standard deviation divides the advantages."
     )
     baseline: Literal["mean", "leaveOneOut"] = Field(
-        "mean", description="grpo: subtract the group's mean reward, or the mean of its other samples."
+        "mean", description="grpo, distill: subtract the group's mean reward, or the mean of its other samples."
     )
     ratio_level: Literal["token", "sequence"] = Field(
         "token", description="grpo: one probability ratio for each token, or one for each sequence."
     )
-    mask_truncated: bool = Field(False, description="grpo: completions cut off at maxNewTokens get no loss.")
+    mask_truncated: bool = Field(False, description="grpo, distill: completions cut off at maxNewTokens get no loss.")
     resample_rounds: int = Field(
-        0, ge=0, le=64, description="grpo: how often a step may draw further rows for groups with all-equal rewards."
+        0,
+        ge=0,
+        le=64,
+        description="grpo, distill: how often a step may draw further rows for groups with all-equal rewards.",
+    )
+
+    teacher_weight: float = Field(
+        1.0, gt=0, description="distill: weight of the teacher's advantage, which is added to the rewards'."
     )
 
     gamma: float = Field(1.0, ge=0, le=1, description="ppo: the discount for each token.")
@@ -119,7 +136,7 @@ class AlgorithmSpec(Section):
         "global", description="sft: average over the whole batch's tokens, or within each data-parallel rank first."
     )
 
-    calls: list[Call] | None = Field(None, max_length=7, description="Your own algorithm: the model calls it makes.")
+    calls: list[Call] | None = Field(None, max_length=8, description="Your own algorithm: the model calls it makes.")
     rows: RowKind | None = Field(
         None,
         description="Your own algorithm: what a data row holds. Left out: prompt if it generates, else completion.",
@@ -150,6 +167,12 @@ class AlgorithmSpec(Section):
         if not self.kl_coefficient:
             return None
         return self.kl_placement or ("reward" if self.name == "ppo" else "loss")
+
+    @property
+    def ratio_range(self) -> tuple[float, float]:
+        if self.policy_loss == "clip":
+            return 1 - self.clip_low, 1 + (self.clip_high or self.clip_low)
+        return 1 - self.clip_low if "clip_low" in self.model_fields_set else 0, 1 + (self.clip_high or _CISPO_CLIP_HIGH)
 
     @property
     def evaluation_samples(self) -> int:

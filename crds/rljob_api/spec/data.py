@@ -2,7 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, model_validator
@@ -41,6 +41,15 @@ class DataSource(Section):
         f"Ours are {', '.join(COLUMNS)}. A dot reaches into a nested column.",
     )
     limit: int | None = Field(None, ge=1, description="Use only this many rows, from the start.")
+    weight: float | None = Field(
+        None,
+        gt=0,
+        description="Under data.train: its share of the rows that are drawn, in proportion to the other sources'. "
+        "Left out everywhere: each row is drawn once an epoch.",
+    )
+    rewards: list[Annotated[str, Field(max_length=MAX_NAME_LENGTH)]] | None = Field(
+        None, min_length=1, max_length=32, description="The names of the rewards that score its rows. Left out: all."
+    )
 
     @property
     def is_url(self) -> bool:
@@ -69,6 +78,11 @@ class DataSource(Section):
         except ValueError as error:
             raise FieldError("path", f"is not a URL: {error}.") from None
         return self
+
+
+class RetireSolved(Section):
+    visits: int = Field(2, ge=1, description="A row is retired once it has been solved so many times in a row.")
+    reward: float = Field(1.0, description="A row is solved when all of its completions get at least this reward.")
 
 
 class DataSpec(Section):
@@ -104,6 +118,7 @@ class DataSpec(Section):
     )
     ignore_images: bool = Field(False, description="Take `image` and `images` for ordinary columns, and show no image.")
     last_batch: Literal["keep", "drop"] = Field("keep", description="What happens to an epoch's last, short batch.")
+    retire_solved: RetireSolved | None = Field(None, description="Stop drawing training rows that are always solved.")
 
     @property
     def chat_template_file(self) -> str | None:
@@ -120,4 +135,15 @@ class DataSpec(Section):
             for index, name in enumerate(names):
                 if name and name in names[:index]:
                     raise FieldError(f"{role}[{index}].name", f"two sources are named `{name}`. Name them apart.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        for index in (index for index, source in enumerate(self.eval) if source.weight):
+            raise FieldError(f"eval[{index}].weight", "every held-out row is evaluated once. Remove it.")
+        if any(source.weight for source in self.train):
+            for index in (index for index, source in enumerate(self.train) if not source.weight):
+                raise FieldError(f"train[{index}].weight", "is required, since another source has one. Add it.")
+            if "last_batch" in self.model_fields_set:
+                raise FieldError("lastBatch", "with weights every batch is full. Remove it.")
         return self

@@ -8,7 +8,7 @@ from pydantic.alias_generators import to_camel
 from rljob_api.allocation import AUTO, MAX_ALLOCATION_LENGTH, MAX_DEVICES
 from rljob_api.errors import suggest
 from rljob_api.spec.agent import AGENT_REWARD, AgentSpec
-from rljob_api.spec.algorithm import AlgorithmSpec
+from rljob_api.spec.algorithm import GROUP_SETTINGS, AlgorithmSpec
 from rljob_api.spec.base import FieldError, Section
 from rljob_api.spec.checkpoint import CheckpointSpec, ResumeFrom
 from rljob_api.spec.data import DataSpec
@@ -48,7 +48,7 @@ class RLJobSpec(PodSettings):
         le=MAX_DEVICES,
         description="With allocation: auto, the devices for training and generation together.",
     )
-    models: ModelsSpec = Field(description="The actor and, where the algorithm needs them, a reference and a critic.")
+    models: ModelsSpec = Field(description="The actor, and the other models that the algorithm needs.")
     rewards: list[RewardSpec] = Field([], max_length=32, description="Their weighted sum is a completion's reward.")
     agent: AgentSpec | None = Field(None, description="Episodes of many turns, with tools, environments or a program.")
     data: DataSpec = Field(description="The rows to train and evaluate on.")
@@ -116,7 +116,7 @@ class RLJobSpec(PodSettings):
     @model_validator(mode="after")
     def _check_what_the_algorithm_uses(self) -> Self:
         algorithm, calls = self.algorithm, self.algorithm.model_calls
-        if algorithm.generates and not self.summed_rewards:
+        if algorithm.generates and not self.summed_rewards and "teacher_inf" not in calls:
             raise FieldError("rewards", f"{algorithm.name} needs at least one, such as [{{type: math}}].")
         for field in ("rewards", "sampling", "replay", "agent"):
             if not algorithm.generates and field in self.model_fields_set and getattr(self, field):
@@ -127,6 +127,43 @@ class RLJobSpec(PodSettings):
             raise FieldError("models.reference", "nothing uses it. Remove it, or set algorithm.klCoefficient.")
         if self.models.critic and not {"critic_inf", "critic_train"} & set(calls):
             raise FieldError("models.critic", f"{algorithm.name} has no critic. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_teacher(self) -> Self:
+        algorithm, teacher, temperature = self.algorithm, self.models.teacher, self.sampling.temperature
+        if bool(teacher) != ("teacher_inf" in algorithm.model_calls):
+            missing = f"{algorithm.name} needs one, such as {{path: some/larger}}."
+            raise FieldError("models.teacher", f"{algorithm.name} has none. Remove it." if teacher else missing)
+        if teacher and teacher.url and temperature != 1:
+            raise FieldError("sampling.temperature", "a teacher's url gives probabilities at 1 only. Remove it.")
+        if teacher and not self.summed_rewards:
+            for field in sorted(algorithm.model_fields_set & GROUP_SETTINGS):
+                raise FieldError(f"algorithm.{to_camel(field)}", "the job has no rewards. Remove it, or add some.")
+            if self.evaluation.temperature not in (None, temperature):
+                raise FieldError("evaluation.temperature", "the KL is measured at sampling.temperature. Remove it.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_the_mixture(self) -> Self:
+        algorithm, keys = self.algorithm, [reward.key for reward in self.rewards]
+        if self.data.retire_solved and not (algorithm.trains and self.summed_rewards):
+            raise FieldError("data.retireSolved", "it is for a job that trains on rewards. Remove it.")
+        if not algorithm.trains and any(source.weight for source in self.data.train):
+            raise FieldError("data.train[0].weight", f"{algorithm.name} takes every row once. Remove it.")
+        used: set[str] = set()
+        for role in ("train", "eval"):
+            for index, source in enumerate(getattr(self.data, role)):
+                used.update(source.rewards or keys)
+                for name in (name for name in source.rewards or () if name not in keys):
+                    fix = suggest(name, keys) if keys else "Remove it."
+                    raise FieldError(f"data.{role}[{index}].rewards", f"there is no reward named `{name}`. {fix}")
+        for index, reward in enumerate(self.rewards):
+            if reward.key not in used:
+                raise FieldError(f"rewards[{index}]", f"no source lists `{reward.key}`. Add it to one, or remove it.")
+            samples = algorithm.samples_per_prompt if algorithm.trains else self.evaluation.samples_per_prompt
+            if reward.mode == "rank" and (samples or algorithm.evaluation_samples) == 1:
+                raise FieldError(f"rewards[{index}].mode", "one completion cannot be ranked. Raise samplesPerPrompt.")
         return self
 
     @model_validator(mode="after")

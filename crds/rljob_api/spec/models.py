@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from rljob_api.spec.base import FieldError, Section
+from rljob_api.spec.endpoint import CONCURRENT_REQUESTS, EndpointSpec
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 Backend = Literal["hf", "fsdp", "deepspeed", "megatron", "mock", "mock_train"]
@@ -85,6 +86,25 @@ class ModelSpec(ModelSource):
     random_weights: bool = Field(False, description="Use only the model's config, and start from random weights.")
 
 
+class TeacherSpec(EndpointSpec, ModelSource):
+    """A frozen model on the trainer's devices, or one behind `url`."""
+
+    dtype: Dtype | None = Field(None, description="The type it computes in. Left out: the actor's.")
+    timeout_seconds: float = Field(300.0, gt=0, le=86400, description="How long one request to the url may take.")
+    concurrency: int = Field(CONCURRENT_REQUESTS, ge=1, le=1024, description="Requests at once, over all ranks.")
+
+    @model_validator(mode="after")
+    def _here_or_served(self) -> Self:
+        local, given = {*ModelSource.model_fields, "dtype"}, self.model_fields_set
+        if self.url is None and not self.has_source:
+            raise FieldError("path", "is required. Give a hub name or a folder, or use fromJob or url.")
+        for field in sorted(given - local if self.url is None else given & local):
+            raise FieldError(to_camel(field), f"is for a teacher {'without' if self.url else 'with'} a url. Remove it.")
+        if self.url is not None:
+            self.check_api()
+        return self
+
+
 class ModelsSpec(Section):
     actor: ModelSpec = Field(description="The model that is trained or evaluated.")
     reference: ModelSpec | None = Field(
@@ -93,6 +113,7 @@ class ModelsSpec(Section):
     critic: ModelSpec | None = Field(
         None, description="PPO's value model. Left out: the actor's starting weights with a new head."
     )
+    teacher: TeacherSpec | None = Field(None, description="What distill learns from. It has the actor's tokenizer.")
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
@@ -103,8 +124,15 @@ class ModelsSpec(Section):
                 raise FieldError(f"reference.{to_camel(field)}", "the reference is never trained. Remove it.")
         return self
 
-    def resolved(self, role: Literal["actor", "reference", "critic"]) -> ModelSpec:
+    def resolved(self, role: Literal["actor", "reference", "critic", "teacher"]) -> ModelSpec:
         """The role's model, with what it leaves out taken from the actor."""
+        if role == "teacher":
+            given = (
+                self.teacher.model_dump(include=set(ModelSpec.model_fields), exclude_unset=True, by_alias=False)
+                if self.teacher
+                else {}
+            )
+            return ModelSpec.model_validate({"dtype": self.actor.dtype} | given)
         own = getattr(self, role) or ModelSpec()
         inherited = {"dtype"} if role == "reference" else {"dtype", "optimizer", "activation_checkpointing"}
         if not own.has_source:

@@ -7,6 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from rljob_api.spec.base import FieldError, ImportPath
 from rljob_api.spec.data import METRIC_NAME_PATTERN
+from rljob_api.spec.endpoint import EndpointSpec
 from rljob_api.spec.models import Dtype, ModelSource
 from rljob_api.spec.sandbox import SandboxLimits
 
@@ -17,12 +18,13 @@ FIELDS: dict[str, set[str]] = {
     "code": _RULES | {*SandboxLimits.model_fields},
     "python": _RULES | {"function", "signature", "args"},
     "http": _RULES | {"url", "token_env", "retries"},
+    "judge": _RULES | {*EndpointSpec.model_fields, "rubric", "mode", "explain", "args"},
     "model": {*ModelSource.model_fields, "label", "dtype"},
 }
 
 
-class RewardSpec(SandboxLimits, ModelSource):
-    type: Literal["math", "code", "python", "model", "http"] = Field(description="The kind of reward.")
+class RewardSpec(EndpointSpec, SandboxLimits, ModelSource):
+    type: Literal["math", "code", "python", "model", "http", "judge"] = Field(description="The kind of reward.")
     name: str | None = Field(
         None,
         max_length=63,
@@ -36,13 +38,13 @@ class RewardSpec(SandboxLimits, ModelSource):
         gt=0,
         le=86400,
         description="How long one call, or one run of code, may take. "
-        "Left out: 10 for math and code, 60 for python and http.",
+        "Left out: 10 for math and code, 60 for the others.",
     )
     concurrency: int | None = Field(
         None,
         ge=1,
         le=1024,
-        description="Calls at once. Left out: a process for each core up to 4, or 32 for http and async functions.",
+        description="Calls at once. Left out: a process for each core up to 4, or 32 for a url or an async function.",
     )
     error_score: float = Field(0.0, description="What it adds, before the weight, for a completion that it failed on.")
     max_failed_groups: int = Field(
@@ -56,13 +58,13 @@ class RewardSpec(SandboxLimits, ModelSource):
     signature: Literal["trl", "verl"] | None = Field(
         None, description="python: how the function is called. Left out: told from its parameters."
     )
-    args: dict[str, Any] = Field({}, description="python: further keyword arguments.")
+    args: dict[str, Any] = Field({}, description="python: further keyword arguments. judge: fields of the request.")
 
-    url: str | None = Field(None, max_length=2048, description="http: where completions are posted.")
-    token_env: str | None = Field(
-        None, min_length=1, max_length=253, description="http: the environment variable that holds a bearer token."
+    rubric: str | None = Field(None, max_length=65536, description="judge: what makes a completion good.")
+    mode: Literal["score", "rank"] = Field(
+        "score", description="judge: a call for each completion, or one that ranks all of a prompt's."
     )
-    retries: int = Field(4, ge=0, le=100, description="http: how often a request that may pass later is sent again.")
+    explain: bool = Field(True, description="judge: it gives its reasons before its verdict.")
 
     label: str | None = Field(None, max_length=256, description="model: the class whose probability is the reward.")
     dtype: Dtype | None = Field(None, description="model: the type it computes in.")
@@ -74,8 +76,8 @@ class RewardSpec(SandboxLimits, ModelSource):
 
     @property
     def errors_are_ours(self) -> bool:
-        """A dead sandbox says nothing about a completion, which is then left out unless errorScore is set."""
-        return self.type == "code" and "error_score" not in self.model_fields_set
+        """A failed sandbox or judge says nothing about a completion, which is left out unless errorScore is set."""
+        return self.type in ("code", "judge") and "error_score" not in self.model_fields_set
 
     @property
     def timeout(self) -> float:
@@ -88,8 +90,14 @@ class RewardSpec(SandboxLimits, ModelSource):
             raise FieldError(to_camel(field), f"{self.type} rewards have no such field. Remove it; it is for {users}.")
         if self.type == "python" and not self.function:
             raise FieldError("function", "is required. Name it as `module:attribute`, such as my_rewards:brevity.")
-        if self.type == "http" and not (self.url or "").startswith(("http://", "https://")):
-            raise FieldError("url", "must start with http:// or https://, as http://grader/score does.")
+        if self.type == "http":
+            self.check_url("http://grader/score")
+        if self.type == "judge":
+            self.check_api()
+            if not (self.rubric or "").strip():
+                raise FieldError("rubric", "is required. Tell the judge what makes a completion good.")
+            for name in sorted(self.args.keys() & {"model", "messages", "stream"}):
+                raise FieldError(f"args.{name}", "the judge sets it. Remove it.")
         if self.type == "model" and not self.has_source:
             raise FieldError("path", "is required. Give a hub name or a folder, or use fromJob.")
         return self
