@@ -1,6 +1,7 @@
 """The commands, on a job whose rows have images."""
 
 import json
+from base64 import b64decode
 
 import pytest
 
@@ -56,9 +57,11 @@ def test_plan_refuses_what_the_job_would_without_torch(tmp_path):
     assert "freezeVision: the data has no images" in warning
 
 
-def test_submit_packs_images_within_rows_and_refuses_files(tmp_path):
+def test_submit_packs_images_within_rows_and_carries_files(tmp_path):
     manifest = load_manifest(write_job(tmp_path))
-    with pytest.raises(ManifestError, match=r"line 1 names the image `one\.png`, and images are not packed"):
+    assert picture().data in b64decode(*pack(manifest, manifest.only_job()).config_map["binaryData"].values())
+    manifest = load_manifest(write_job(tmp_path, "two.png"))
+    with pytest.raises(ManifestError, match=r"line 1 names `two\.png`, which is no file"):
         pack(manifest, manifest.only_job())
     manifest = load_manifest(write_job(tmp_path, as_url(picture())))
     assert as_url(picture()) in pack(manifest, manifest.only_job())[1]["data"]["rows.jsonl"]

@@ -5,7 +5,7 @@ from contextlib import chdir
 
 import pytest
 
-from rljob.client.packing import MAX_PACKED_BYTES, pack
+from rljob.client.packing import pack
 from rljob_api.errors import ManifestError
 from rljob_api.manifest import load_manifest
 from rljob_api.validation import parse_spec
@@ -41,7 +41,7 @@ def test_a_packed_job_trains_elsewhere_exactly_as_it_does_in_its_folder(tmp_path
         'rewards=[{type: python, function: "code/score.py:long"}]',
         "sampling.maxNewTokens=3",
     ]
-    job, config_map = packed(tmp_path / "here", files, *overrides)
+    job, config_map, _ = packed(tmp_path / "here", files, *overrides)
     assert sorted(files_of(config_map).values()) == sorted(text.encode() for text in files.values() if text)
     here = run_job(grpo_with(*overrides)["spec"], tmp_path / "here")
     there = run_job(job["spec"], tmp_path / "there", others=[config_map])
@@ -90,7 +90,7 @@ def test_a_packed_job_reads_the_rows_that_it_reads_in_its_folder(tmp_path, data,
     provided = {"own.jsonl": '{"prompt": "own.jsonl"}', "own.csv": "prompt\nown.csv"}
     own = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "own"}, "data": provided}
     files["local.csv"] = "prompt\nlocal.csv"
-    job, config_map = packed(tmp_path / "here", files, f"data={data}", "files=[own]", others=[own])
+    job, config_map, _ = packed(tmp_path / "here", files, f"data={data}", "files=[own]", others=[own])
     here, there = (
         lay_out(tmp_path / "here", files_of(own)),
         lay_out(tmp_path / "pod", files_of(own) | files_of(config_map)),
@@ -100,7 +100,7 @@ def test_a_packed_job_reads_the_rows_that_it_reads_in_its_folder(tmp_path, data,
 
 def test_a_chat_template_in_a_file_is_packed(tmp_path):
     overrides = ["data.train=[{path: org/set}]", "data.chatTemplate=templates/mine.jinja"]
-    job, config_map = packed(tmp_path, {"templates/mine.jinja": "{{ messages }}"}, *overrides)
+    job, config_map, _ = packed(tmp_path, {"templates/mine.jinja": "{{ messages }}"}, *overrides)
     with chdir(lay_out(tmp_path / "pod", files_of(config_map))):
         assert job_template(parse_spec(job["spec"]).data) == "{{ messages }}"
 
@@ -108,7 +108,7 @@ def test_a_chat_template_in_a_file_is_packed(tmp_path):
 def test_packed_code_hides_no_library(tmp_path):
     files = {"code/random.py": "import random, statistics\nf = 1", "code/statistics.py": "raise KeyError"}
     overrides = ["data.train=[{path: org/set}]", "hooks.afterStep=code/random.py:f"]
-    job, config_map = packed(tmp_path, files, *overrides)
+    job, config_map, _ = packed(tmp_path, files, *overrides)
     assert (job["spec"]["hooks"]["afterStep"], list(files_of(config_map))) == ("own_random.py:f", ["own_random.py"])
 
 
@@ -119,13 +119,13 @@ def test_what_the_pod_finds_by_itself_is_left_alone(tmp_path):
         "rewards=[{type: python, function: 'installed.module:score'}]",
         "files=[own]",
     ]
-    job, config_map = packed(tmp_path, {"rows.jsonl": "other"}, *overrides, others=[own])
+    job, config_map, _ = packed(tmp_path, {"rows.jsonl": "other"}, *overrides, others=[own])
     assert (job["spec"], config_map) == (grpo_with(*overrides)["spec"], None)
 
 
 def test_hooks_and_binary_data_are_packed_under_a_name_that_follows_their_content(tmp_path):
     overrides = ["data.train=[{path: rows.parquet}]", "hooks.afterStep=hooks:after"]
-    job, first = packed(tmp_path, {"rows.parquet": b"\x00\xff", "hooks.py": "after = print\n"}, *overrides)
+    job, first, _ = packed(tmp_path, {"rows.parquet": b"\x00\xff", "hooks.py": "after = print\n"}, *overrides)
     assert files_of(first) == {"rows.parquet": b"\x00\xff", "hooks.py": b"after = print\n"}
     assert job["spec"]["files"] == [first["metadata"]["name"]]
     assert packed(tmp_path, {"rows.parquet": b"\x01"}, *overrides)[1]["metadata"] != first["metadata"]
@@ -135,15 +135,10 @@ def test_hooks_and_binary_data_are_packed_under_a_name_that_follows_their_conten
     ("files", "override", "words"),
     [
         ({}, "data.train=[{path: rows.jsonl}]", r"data.train\[0\].path: `rows.jsonl` does not exist"),
-        ({"rows.jsonl": b"x" * MAX_PACKED_BYTES}, "data.train=[{path: rows.jsonl}]", "rows.jsonl .* pass 1000 KiB"),
-        ({"data/rows.jsonl": ""}, "data.train=[{path: data}]", "a folder is not packed"),
-        ({"some/model/config.json": "{}"}, "seed=0", "models.actor.path: `some/model` is a folder on this machine"),
         ({"hook.py": "\ndef broken("}, "hooks.afterStep=hook:after", "hook.py, line 2"),
-        ({"hook.py": "import lib.a", "lib/__init__.py": ""}, "hooks.afterStep=hook:after", "local package `lib`"),
-        ({"hook.py": "import lib.a", "lib/a.py": ""}, "hooks.afterStep=hook:after", "local package `lib`"),
-        ({}, "data.chatTemplate=absent.jinja", "absent.jinja cannot be read"),
+        ({}, "data.chatTemplate=absent.jinja", "`absent.jinja` does not exist"),
     ],
-    ids=["missing", "large", "folder", "model", "syntax", "package", "bare package", "template"],
+    ids=["missing", "syntax", "template"],
 )
 def test_what_cannot_be_packed_is_refused(tmp_path, files, override, words):
     with pytest.raises(ManifestError, match=words):

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _IS_THERE = 'if [ -f "$1" ]; then echo yes; fi'
 # It reads a known length, since API servers before 1.30 cannot close standard input. The file appears whole or never.
-_RECEIVE = """
+RECEIVE = """
 set -e
 partial="$1.$(uname -n).partial"
 trap 'rm -f "$partial"' EXIT
@@ -59,7 +59,7 @@ def upload_to_claim(kube: Kube, job: Job, archive: Archive) -> None:
                 if output.read():
                     return
             _announce(archive, f"the claim of {job.name}")
-            command = ["sh", "-c", _RECEIVE, "sh", path, str(archive.size), archive.digest]
+            command = ["sh", "-c", RECEIVE, "sh", path, str(archive.size), archive.digest]
             with output_of(kube, job.namespace, pod, command, archive.chunks()) as output:
                 output.read()
     except OSError as error:
