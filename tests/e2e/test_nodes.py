@@ -12,21 +12,33 @@ STEPS = 120
 SETTINGS = {"steps": STEPS, "checkpoint": {"everySteps": 3}, "unresponsiveSeconds": 20, "backoffLimit": 4}
 
 
+def drawn_to(node):
+    name = {"key": "metadata.name", "operator": "In", "values": [node.name]}
+    there = {"weight": 30, "preference": {"matchFields": [name]}}
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [there]}}
+    return {"template": {"spec": {"affinity": affinity, "shareProcessNamespace": True}}}
+
+
+def test_of_several_nodes_one_that_failed_first_twice_running_is_avoided_and_named(nodes, tiny_team):
+    node = nodes["node-1"]
+    job = tiny_team.submit(tiny_job("wary", "grpo", hooks=LINGER, trainer=drawn_to(node), **SETTINGS))
+    for attempt in (1, 2):
+        job.trains_on()
+        assert nodes_of(job, "trainer") == {node.name}
+        tiny_team.run_script(*job.ready_pods("trainer"), "signal_worker.py", "kill", check=False)
+        job.until("a new attempt", lambda status, attempt=attempt: status["attempt"] == attempt)
+    job.trains_on()
+    assert node.name not in nodes_of(job, "trainer")
+    (event,) = tiny_team.get("events", "--field-selector=reason=NodeAvoided")["items"]
+    assert node.name in event["message"]
+
+
 def test_a_trainer_that_trains_on_where_it_is_cut_off_never_writes_into_its_successors_output(
     nodes, tiny_team, tmp_path
 ):
     """Its volume stays in its reach all the while."""
     node = nodes["node-1"]
-    there = {
-        "weight": 100,
-        "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]},
-    }
-    trainer = {
-        "template": {
-            "spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [there]}}}
-        }
-    }
-    job = tiny_team.submit(tiny_job("zombie", "grpo", hooks=LINGER, trainer=trainer, **SETTINGS))
+    job = tiny_team.submit(tiny_job("zombie", "grpo", hooks=LINGER, trainer=drawn_to(node), **SETTINGS))
     undisturbed = tiny_team.submit(tiny_job("undisturbed", "grpo", **SETTINGS))
     last_seen = step_of(job.trains_on())
     assert nodes_of(job, "trainer") == {node.name}
