@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rljob.commands import cluster, dashboard, data, init, options, plan, run, sweep
+from rljob.commands import cluster, dashboard, data, export, init, options, plan, run, sweep
 from rljob_api.errors import ManifestError, UserError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command()(run.run)
 app.command()(plan.plan)
 app.command()(sweep.sweep)
 app.command()(sweep.compare)
+app.command()(export.export)
 app.command()(data.data)
 app.command()(data.score)
 app.command()(data.sample)

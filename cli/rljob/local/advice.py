@@ -12,9 +12,11 @@ from rljob.local.order import Placed
 from rljob.local.settings import FILE_PREFIX
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJobSpec
+from rljob_api.steering import is_steerable
 from rljob_worker.output.inputs import listed
-from rljob_worker.output.record import JobRecord
+from rljob_worker.output.record import MODEL, JobRecord
 from rljob_worker.output.store import Store
+from rljob_worker.weights.files import CONFIG
 
 # After a change of these, a checkpoint no longer fits the rows, the models or the algorithm.
 _BOUND_TO_CHECKPOINTS = re.compile(
@@ -41,13 +43,19 @@ def other_settings(
         f"{placed.output} holds {'a finished' if finished else 'an unfinished'} run with other settings: "
         f"{listed(described)}."
     ]
+    if all(map(is_steerable, changes)) and placed.job.spec.algorithm.trains:
+        lines.append("To train on with them, also raise steps above the step that it finished at.")
+    if all(field.startswith("spec.export.") for field in changes):
+        lines.append(f"To write its model in another form, or push it, use: rljob export {shlex.quote(placed.output)}")
     # After a change of these settings, the inputs would differ because of it.
     comparable = not any(map(_BOUND_TO_CHECKPOINTS.match, changes))
     replaced = compare_inputs(record, manifest, placed).replaced if comparable else []
     if bound := [name for name in replaced if name.startswith(_inputs_of_checkpoints(placed.job.spec))]:
         lines.append(f"These inputs have changed too, so it cannot go on from a checkpoint: {listed(bound)}.")
-    elif saved and comparable and _can_go_on(placed.job.spec, old, changes, saved):
-        lines.append(f"To go on from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed)}")
+    if not bound and saved and comparable and _can_go_on(placed.job.spec, old, changes, saved):
+        lines.append(f"To fork it from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed)}")
+    elif Store(placed.output).exists(f"{MODEL}/{CONFIG}"):
+        lines.append(f"To fork it from its model, run a job with {placed.output}/{MODEL} as models.actor.path.")
     return "\n".join([*lines, f"To keep it as it is, undo the change. {_how_to_start_over(placed)}"])
 
 

@@ -104,6 +104,8 @@ def _follow(run: LocalRun, verbose: bool, overwrite: bool) -> None:
         does = f"resumes from step {step}" if step else "starts it again"
         print(f"Stopped. {same_command(overwrite)} {does}.", flush=True)
         sys.exit(128 + signals[0])
+    if of_the_model := run.status.message.partition(". ")[2]:
+        print(printable(of_the_model))
 
 
 def _introduction(run: LocalRun) -> str:

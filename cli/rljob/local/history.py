@@ -1,4 +1,4 @@
-"""What an output folder's earlier runs mean for this one: resume, already finished, start anew, or refuse."""
+"""What an output folder's earlier runs mean for this one: resume, extend, already finished, start anew, or refuse."""
 
 import fcntl
 import json
@@ -8,16 +8,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rljob.local.advice import other_inputs, other_settings
 from rljob.local.inputs import compare_inputs, retrained_since_unrecorded
 from rljob.local.order import Placed
-from rljob.local.settings import SETTINGS, changed_code, changed_settings, read_settings, settings_of
+from rljob.local.settings import SETTINGS, changed_code, changed_settings, read_settings, settings_of, steered_among
 from rljob.local.status_files import EVENTS, STATUS
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
+from rljob_api.spec import RLJobSpec
+from rljob_api.steering import changed_fields, extends, is_steerable, steered_values, with_values
+from rljob_api.validation import parse_spec
 from rljob_worker.checkpoints.catalog import list_checkpoints
-from rljob_worker.output.record import EXPORTS, MODEL, RECORD, RESULTS, read_record, refuse_foreign_files
+from rljob_worker.output.record import (
+    EXPORTS,
+    MODEL,
+    RECORD,
+    RESULTS,
+    JobRecord,
+    read_record,
+    refuse_foreign_files,
+    result_of,
+    write_record,
+)
 from rljob_worker.output.store import Store
 
 _LOCK_WAIT_SECONDS = 2.0  # a run that was just killed may not have let go yet
@@ -28,8 +42,9 @@ class Start:
     uid: str
     attempt: int = 0
     finished: bool = False
-    checkpoint_step: int = 0  # of the newest one that was committed
+    checkpoint_step: int = 0  # of the newest one that was committed, or of the result to go on from
     warnings: tuple[str, ...] = ()  # what to know about a finished run's results
+    edited: tuple[str, ...] = ()  # the settings that it goes on with other values of
 
 
 @contextmanager
@@ -48,8 +63,8 @@ def only_run_in(folder: Path) -> Iterator[None]:
                 break
             except BlockingIOError:
                 if time.monotonic() > deadline:
-                    message = f"Another `rljob run` is writing {folder}. Wait for it, or choose another --output."
-                    raise UserError(message, "OutputInUse") from None
+                    fix = "Wait for it, or choose another --output. To change its settings, first stop it with Ctrl-C."
+                    raise UserError(f"Another `rljob run` is writing {folder}. {fix}", "OutputInUse") from None
                 time.sleep(0.1)
         yield
 
@@ -67,21 +82,31 @@ def begin(store: Store, manifest: Manifest, placed: Placed) -> Start:
         finished = record.finished and (store.exists(MODEL) or not job.spec.algorithm.trains)
         saved = next((checkpoint.step for checkpoint in list_checkpoints(store) if checkpoint.is_committed(store)), 0)
         has_results = record.finished or saved or record.checkpoint_step or any(map(store.exists, (MODEL, EXPORTS)))
-        old = read_settings(store, record.name, job)
-        changes = changed_settings(old, settings, finished)
+        old, result = read_settings(store, record.name, job), result_of(store, record)
+        before, now = steered_among(old), steered_among(settings)
+        goes_on = not finished or bool(result and extends(before, now, result.step))
+        changes = changed_settings(old, settings, not goes_on)
         if (changes or finished) if record.rehearsal else (changes and not has_results):
             for name in (*RESULTS, EVENTS, STATUS, RECORD):
                 store.remove(name)
-        elif changes:
-            raise ManifestError(other_settings(manifest, placed, record, old, changes, finished, saved))
+        elif refused := [field for field in changes if not (goes_on and is_steerable(field))]:
+            raise ManifestError(other_settings(manifest, placed, record, old, refused, finished, saved))
         elif has_results and (retrained := retrained_since_unrecorded(record, placed)):
             raise ManifestError(other_inputs(placed, retrained))
-        elif finished:
-            found = compare_inputs(record, manifest, placed)
-            if found.replaced:
-                raise ManifestError(other_inputs(placed, found.replaced))
+        elif finished and (found := compare_inputs(record, manifest, placed)).replaced:
+            raise ManifestError(other_inputs(placed, found.replaced))
+        elif not goes_on:
             return Start(record.uid, record.attempt + 1, True, saved, found.warnings(changed_code(old, settings)))
         else:
-            start = Start(record.uid, record.attempt + 1, False, saved)
+            edited, step = tuple(changed_fields(before, now)), max(saved, result.step if result else 0)
+            start = Start(record.uid, record.attempt + 1, False, step, edited=edited)
+            _note_unrecorded_settings(store, record, job.spec, before)
     store.write(SETTINGS, json.dumps(settings, indent=2).encode())
     return start
+
+
+def _note_unrecorded_settings(store: Store, record: JobRecord, spec: RLJobSpec, before: dict[str, Any]) -> None:
+    """The checkpoints of release 0.1.0 do not hold them, so the trainer could not tell what has been edited."""
+    if not (record.made_from and record.made_from.steered) and not record.steered_before:
+        earlier = steered_values(parse_spec(with_values(spec.as_written(), before)))
+        write_record(store, record.model_copy(update={"steered_before": earlier}))

@@ -58,6 +58,8 @@ class LocalRun:
             stack.enter_context(only_run_in(self.home))
             with usable("--output", self.store.location):
                 self.start = begin(self.store, self._manifest, self._placed)
+            if self.start.edited:
+                self.notes = [*self.notes, f"it goes on with other values of {', '.join(self.start.edited)}."]
             phase = Phase.SUCCEEDED if self.start.finished else Phase.PENDING
             self.status = JobStatus(phase=phase, attempt=self.start.attempt, output_uri=self.store.location)
             self._scratch = Path(stack.enter_context(_scratch_folder(self.start.uid)))

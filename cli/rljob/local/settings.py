@@ -11,6 +11,7 @@ from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJob
 from rljob_api.spec.models import ModelSpec
 from rljob_api.spec.pods import PodSettings
+from rljob_api.steering import Values, is_steerable
 from rljob_worker.output.inputs import differing
 from rljob_worker.output.store import Store
 
@@ -18,7 +19,7 @@ SETTINGS = "run-settings.json"
 FILE_PREFIX = "spec.files: "
 
 # These say how a job runs and not what it learns, so a stopped job may go on with other values.
-_FREE_TO_CHANGE = {"checkpoint", "logging", "maxTokensPerMicroBatch", "activationCheckpointing"}
+_FREE_TO_CHANGE = {"checkpoint", "logging", "export", "maxTokensPerMicroBatch", "activationCheckpointing"}
 
 
 def read_settings(store: Store, name: str, job: RLJob) -> dict[str, Any]:
@@ -74,6 +75,10 @@ def _digest(content: bytes) -> dict[str, str]:
 def changed_settings(old: dict[str, Any], new: dict[str, Any], finished: bool) -> list[str]:
     fields = [field for field in differing(old, new) if not _is_code(field)]
     return [field for field in fields if finished or not _FREE_TO_CHANGE & set(field.split("."))]
+
+
+def steered_among(settings: dict[str, Any]) -> Values:
+    return {field: value for field, value in settings.items() if is_steerable(field)}
 
 
 def changed_code(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -33,6 +33,12 @@ class Search:
             )
         return None
 
+    def own_since(self, step: int) -> Checkpoint | None:
+        return self._newest_whole([entry for entry in self._list() if entry.step >= step])
+
+    def own_of(self, step: int) -> Checkpoint | None:
+        return self._newest_whole([entry for entry in self._list() if entry.step == step])
+
     def chosen(self, choice: ResumeFrom) -> Checkpoint:
         listed = self._list()
         if found := self._newest_whole([entry for entry in listed if choice.step in (None, entry.step)]):

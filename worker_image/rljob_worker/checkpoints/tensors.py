@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
@@ -75,6 +76,27 @@ class Files(FileSystem):
     def exists(self, path: Any) -> bool:
         """Only asked before writing, and every checkpoint has a new folder."""
         return False
+
+
+class TensorReader(dcp.FileSystemReader):
+    """Whole tensors, one at a time and without other ranks."""
+
+    def __init__(self, files: Files) -> None:
+        super().__init__(".")
+        self.fs = files
+        self._index = super().read_metadata()
+        self.keys = list(self._index.state_dict_metadata)
+
+    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
+        """torch asks again for each load."""
+        return self._index
+
+    def read(self, key: str) -> torch.Tensor:
+        stored: Any = self._index.state_dict_metadata[key]
+        state = {key: torch.empty(stored.size, dtype=stored.properties.dtype)}
+        with _first_failure():
+            dcp.load(state, storage_reader=self, no_dist=True)
+        return state[key]
 
 
 def save_tensors(state: Snapshot, files: Files, group: dist.ProcessGroup | None) -> None:

@@ -1,26 +1,34 @@
 """The output folder as the training loop sees it. Every rank calls every method, and rank 0 writes."""
 
+import json
 import logging
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rljob_api.protocol import Assignment
 from rljob_api.spec import RLJobSpec
-from rljob_worker.output.lines import METRICS, SAMPLES, live_folder
+from rljob_worker.output.lines import METRICS, SAMPLES, live_folder, whole_lines
 from rljob_worker.output.record import REHEARSAL, JobRecord, Ownership
 from rljob_worker.output.step_files import StepFiles, json_line
 from rljob_worker.output.store import Store, sync_to_disk, usable
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import REHEARSAL_NOTE, Reporter
 from rljob_worker.weights.files import CONFIG
+from rljob_worker.weights.inventory import INVENTORY_FILE
 
 log = logging.getLogger(__name__)
 
 _STAGING = ".staging-"
+
+
+def lines_of(store: Store, name: str = METRICS) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), store.reading(name) as file:
+        yield from (json.loads(line) for _, line in whole_lines(file))
 
 
 class OutputFolder:
@@ -62,6 +70,18 @@ class OutputFolder:
             self._step_files.append(SAMPLES, ({"step": metrics_line["step"], **sample} for sample in samples))
             self._step_files.append(METRICS, [metrics_line])
 
+    def logged_before(self, step: int) -> dict[str, Any] | None:
+        """A collective. A restored step's metrics and samples."""
+        found = None
+        if self._ranks.is_first and (lines := [line for line in lines_of(self.history) if line["step"] == step]):
+            samples = [line for line in lines_of(self.history, SAMPLES) if line["step"] == step]
+            found = {"metrics": lines[0], "samples": samples}
+        return self._ranks.broadcast(found)
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """On rank 0, the lines so far."""
+        return lines_of(Store(str(live_folder(self._assignment))))
+
     def sync(self) -> None:
         """Makes the logged lines durable, and raises if another attempt has taken over. From any thread."""
         if self._ownership:
@@ -98,6 +118,29 @@ class OutputFolder:
             write(None)
         self._ranks.barrier()
 
+    def copy_model(self, name: str, copy: str) -> None:
+        """Unless the copy is whole already. On a volume its files are links, and take no space."""
+        if not self._ownership or self.store.exists(f"{copy}/{INVENTORY_FILE}"):
+            return
+        source, target = self.store.within(name), self.store.within(copy)
+        self.store.remove(copy)
+        for file in sorted(source.files(), key=lambda file: file == INVENTORY_FILE):
+            with suppress(OSError):  # not every volume has hard links
+                if source.local and target.local:
+                    (target.local / file).parent.mkdir(parents=True, exist_ok=True)
+                    os.link(source.local / file, target.local / file)
+                    continue
+            target.copy_from(source, file, self._reporter.progress)
+
+    @contextmanager
+    def on_this_machine(self, name: str) -> Iterator[Path]:
+        """One of the output's folders, or a copy of it."""
+        source = self.store.within(name)
+        with self._staging() as staging:
+            for file in () if source.local else source.files():
+                Store(str(staging)).copy_from(source, file, self._reporter.progress)
+            yield source.local or staging
+
     def finish(self) -> None:
         self.sync()
         self.update_record(finished=True)
@@ -128,6 +171,8 @@ class OutputFolder:
         if self.store.local is None:
             # Object storage has no rename. A model is loadable once it has its config, so that comes last.
             self.store.remove(f"{name}/{CONFIG}")
+            for stale in set(self.store.files(name)) - set(staged.files(name)):
+                self.store.remove(f"{name}/{stale}")
             for file in sorted(staged.files(), key=lambda file: file.endswith(f"/{CONFIG}")):
                 self.store.copy_from(staged, file, self._reporter.progress)
             return

@@ -3,6 +3,7 @@
 import secrets
 import threading
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -11,15 +12,37 @@ from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment, Message
 from rljob_api.spec import RLJobSpec
 from rljob_worker.output.inputs import Change, Inputs
-from rljob_worker.output.lines import METRICS, SAMPLES
+from rljob_worker.output.lines import METRICS, SAMPLES, whole_lines
 from rljob_worker.output.store import Store
+from rljob_worker.weights.files import ADAPTER_CONFIG, CONFIG
+from rljob_worker.weights.inventory import INVENTORY_FILE
 
 RECORD = "job.json"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
 EXPORTS = "exports"
 REHEARSAL = "REHEARSAL.txt"
-RESULTS = (CHECKPOINTS, EXPORTS, MODEL, METRICS, SAMPLES, REHEARSAL)
+ENDINGS = "endings"
+RESULTS = (CHECKPOINTS, EXPORTS, MODEL, METRICS, SAMPLES, REHEARSAL, ENDINGS)
+
+
+class Result(Message):
+    """Where a job last finished. It outlasts an extension, until that finishes in its turn."""
+
+    step: int
+    model_step: int  # of the weights in model/: an earlier one, if that was the best
+
+    @property
+    def state_file(self) -> str:
+        """Like a checkpoint's state.json. Release 0.1.0 wrote none."""
+        return f"{ENDINGS}/step-{self.step}.json"
+
+    @property
+    def kept_as(self) -> str:
+        return f"{EXPORTS}/result-{self.step}"
+
+    def folder_in(self, store: Store) -> Store:
+        return store.within(self.kept_as if store.exists(f"{self.kept_as}/{INVENTORY_FILE}") else MODEL)
 
 
 class JobRecord(Message):
@@ -32,7 +55,10 @@ class JobRecord(Message):
     made_from: Inputs | None = None  # None until training begins, and in a folder of release 0.1.0
     resumed_from: str | None = None  # the UID of the job whose checkpoint it went on from
     changes: list[Change] = Field(default_factory=list)
+    steered_before: dict[str, int | float] = Field(default_factory=dict)  # for release 0.1.0, which recorded none
+    job_results: dict[str, int] = Field(default_factory=dict)  # the result's step, of each job that fromJob names
     checkpoint_step: int | None = None
+    result: Result | None = None
     finished: bool = False
 
 
@@ -43,6 +69,20 @@ def read_record(store: Store) -> JobRecord | None:
     except ValidationError:
         message = f"{store.location}/{RECORD} is not an RLJob's record. Restore it, or use another output folder."
         raise UserError(message, "OutputInUse") from None
+
+
+def result_of(store: Store, record: JobRecord) -> Result | None:
+    """If its model is still there. Also of a job that release 0.1.0 finished."""
+    result = record.result
+    if result is None and record.finished and not record.rehearsal:
+        with suppress(FileNotFoundError), store.reading(METRICS) as file:
+            step = max((step for step, _ in whole_lines(file)), default=0)
+            result = Result(step=step, model_step=step)
+    return result if result and any(map(result.folder_in(store).exists, (CONFIG, ADAPTER_CONFIG))) else None
+
+
+def write_record(store: Store, record: JobRecord, only_if_new: bool = False) -> None:
+    store.write(RECORD, record.model_dump_json(indent=2).encode() + b"\n", only_if_new)
 
 
 def refuse_foreign_files(store: Store, names: Collection[str] = RESULTS) -> None:
@@ -75,9 +115,9 @@ class Ownership:
         elif found.attempt > assignment.attempt:
             raise self._lost()
         first = JobRecord(name=assignment.job_name, uid=assignment.job_uid, rehearsal=spec.rehearsal)
-        self.record = (found or first).model_copy(update=own)
+        self.record = (found or first).model_copy(update=own | {"result": found and result_of(store, found)})
         try:
-            self._write(only_if_new=found is None)
+            write_record(store, self.record, only_if_new=found is None)
         except FileExistsError:
             raise self._lost() from None
 
@@ -90,10 +130,7 @@ class Ownership:
         with self._lock:
             self.check()
             self.record = self.record.model_copy(update=fields)
-            self._write()
-
-    def _write(self, only_if_new: bool = False) -> None:
-        self._store.write(RECORD, self.record.model_dump_json(indent=2).encode() + b"\n", only_if_new)
+            write_record(self._store, self.record)
 
     def _lost(self) -> UserError:
         message = f"Another run has taken over {self._store.location}, or removed it, so this one has stopped writing."

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,34 @@ import torch
 import transformers
 
 from rljob_api.model_fit import check_stop_tokens, unreachable_tokens
+from rljob_api.plan import make_plan
 from rljob_api.spec import RLJobSpec
-from rljob_worker.engines.blueprint import empty_model
+from rljob_worker.engines.base import EngineConfig
+from rljob_worker.engines.blueprint import Blueprint, empty_model
 from rljob_worker.engines.stored import StoredTensors
 from rljob_worker.modeling.loading import is_classifier, load_config, model_class, with_head
 from rljob_worker.modeling.outputs import Head
+from rljob_worker.output.card import CARD
+from rljob_worker.output.origin import Origin
+from rljob_worker.replicas.adapter_files import write_adapters
 from rljob_worker.replicas.stored_form import StoredForm, shapes_as_transformers_saves
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.weights.collector import Collector
 from rljob_worker.weights.files import CODE_FILES, GENERATION_CONFIG, PROCESSOR_FILES
 from rljob_worker.weights.inventory import Inventory
 from rljob_worker.weights.pieces import Piece
+
+
+def actor_blueprint(spec: RLJobSpec, folder: Path, sees_images: bool, is_trained_model: bool = False) -> Blueprint:
+    """The actor's tensors as its engine names them, to be read from a folder: its base, or a model that it became."""
+    replica = make_plan(spec).replicas[0]
+    if is_trained_model:
+        replica = replace(replica, model=replica.model.model_copy(update={"random_weights": False}))
+    return Blueprint(EngineConfig(replica, folder, _head_of(spec), 0, spec.seed, sees_images=sees_images))
+
+
+def _head_of(spec: RLJobSpec) -> Head:
+    return "score" if spec.algorithm.name == "rewardModel" else "language"
 
 
 class Exporter:
@@ -35,9 +53,8 @@ class Exporter:
         ranks: Ranks,
         sees_images: bool = False,
     ) -> None:
-        actor = spec.models.actor
-        head: Head = "score" if spec.algorithm.name == "rewardModel" else "language"
-        self._tokenizer, self._warn, self._ranks = tokenizer, warn, ranks
+        actor, head = spec.models.actor, _head_of(spec)
+        self._spec, self._tokenizer, self._warn, self._ranks = spec, tokenizer, warn, ranks
         config = with_head(load_config(folder, actor.trust_remote_code), head)
         self._model = empty_model(config, model_class(head, sees_images), actor.trust_remote_code)
 
@@ -69,7 +86,7 @@ class Exporter:
             # transformers' `stop_strings` would make every `generate` fail that is not given the tokenizer.
             warn("spec.sampling.stop: the result does not stop at these by itself. Pass them when you generate.")
 
-    def write(self, target: Path | None, pieces: Callable[..., Iterator[list[Piece]]]) -> None:
+    def write(self, target: Path | None, pieces: Callable[..., Iterator[list[Piece]]], card: str = "") -> None:
         """A collective, in which only the first rank has a target. `pieces` is an engine's."""
         cuts = self._form.cuts()
 
@@ -77,17 +94,28 @@ class Exporter:
             yield from self._form.convert_pieces(pieces(cuts, exact=True))
             yield [Piece.of(*each) for each in self._untrained.items()]
 
-        collector = Collector(as_stored, None, self._ranks, remembers=False)
+        # In float32, the tensors that were not trained keep the type that they came in.
+        dtype = None if self._spec.export.dtype == "float32" else getattr(torch, self._spec.export.dtype)
+        collector = Collector(as_stored, dtype, self._ranks, remembers=False)
         collector.write_whole(target)
         if target is None:
             return
         # The config may still name the original's type, and loading in that would round the training away.
         for config in (self._config, self._config.get_text_config()):
             config.dtype = collector.first_type
-        for name, content in self._files.items():
+        self._config.save_pretrained(target)
+        self._complete(target, card)
+
+    def write_adapters(self, target: Path | None, pieces: list[Piece], origin: Origin, card: str) -> None:
+        """A collective like `write`."""
+        write_adapters(target, pieces, self._spec, origin, self._ranks)
+        if target:
+            self._complete(target, card)
+
+    def _complete(self, target: Path, card: str) -> None:
+        for name, content in (self._files | ({CARD: card.encode()} if card else {})).items():
             (target / name).write_bytes(content)
         self._tokenizer.save_pretrained(target)
-        self._config.save_pretrained(target)
         Inventory.of(target).write(target)
 
     def _check_ties(self, stored: StoredTensors) -> None:

@@ -1,6 +1,7 @@
 """From a model's place in the manifest (a hub name, a folder, a URI or another job) to a local folder."""
 
 import hashlib
+import os
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_api.spec.models import ModelSource
 from rljob_worker.engines.rehearsal import write_stand_in
 from rljob_worker.output.folder import OutputFolder
-from rljob_worker.output.record import MODEL, read_record
+from rljob_worker.output.record import MODEL, Result, read_record, result_of
 from rljob_worker.output.store import Store, usable
 from rljob_worker.replicas.passing import pass_on
 from rljob_worker.replicas.processor_args import with_processor_args
@@ -19,7 +20,7 @@ from rljob_worker.runtime.downloads import downloading
 from rljob_worker.runtime.hub import from_hub, is_on_hub
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
-from rljob_worker.weights.files import CONFIG
+from rljob_worker.weights.files import ADAPTER_CONFIG, CONFIG
 
 _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]  # config, tokenizer and code
 _WEIGHTS = ["model*.safetensors", "pytorch_model*.bin"]  # in order of preference
@@ -32,6 +33,7 @@ class ModelSources:
         self._assignment, self._spec, self._output = assignment, spec, output
         self._ranks, self._reporter = ranks, reporter
         self._fetched: dict[object, Path] = {}
+        self._results: dict[str, Result | None] = {}
 
     def fetch(self, source: ModelSource, field: str, weights: bool) -> Path:
         """A collective. Without `weights`, the folder may hold only the config and the tokenizer."""
@@ -41,8 +43,17 @@ class ModelSources:
             self._fetched[key] = self._fetch_once_a_pod(source, field, weights)
         return self._fetched[key]
 
+    def address(self, source: ModelSource) -> tuple[str, str | None]:
+        """On the first rank, for a model that has been fetched: where others find it, and its commit on the hub."""
+        if is_on_hub(source):
+            return str(source.path), self._pin(source, "")
+        store = self._model_of_job(source.from_job, "") if source.from_job else Store(str(source.path))
+        return os.path.realpath(store.local) if store.local else store.location, None
+
     def _fetch_once_a_pod(self, source: ModelSource, field: str, weights: bool) -> Path:
         ranks, folder = self._ranks, None
+        if (name := source.from_job) and name not in self._results:
+            self._results[name] = ranks.broadcast(self._pin_result(name, field) if ranks.is_first else None)
         if is_on_hub(source):
             self._reporter.progress(f"looking up {source.path}")
             commit = ranks.broadcast(self._pin(source, field) if ranks.is_first else None)
@@ -72,7 +83,25 @@ class ModelSources:
         if (record := read_record(output)) and record.rehearsal and not self._spec.rehearsal:
             message = f"{field}.fromJob: {name} was a rehearsal, so its model is a tiny random one. Run it in earnest."
             raise UserError(message, "ModelNotFound")
-        return output.within(MODEL)
+        result = self._results.get(name)
+        return result.folder_in(output) if result else output.within(MODEL)
+
+    def _pin_result(self, name: str, field: str) -> Result | None:
+        """The one that the other job had when this one first asked. That job may have been extended since."""
+        if name not in self._assignment.job_outputs:
+            return None
+        with usable(f"{field}.fromJob", name):
+            output = Store(self._assignment.job_outputs[name])
+            now = result_of(output, record) if (record := read_record(output)) else None
+        if now is None:
+            return None
+        pinned = {name: now.step} | self._output.record.job_results
+        self._output.update_record(job_results=pinned)
+        if (step := pinned[name]) != now.step:
+            self._reporter.warn(
+                f"{field}.fromJob: this job began with the result of {name} at step {step}, not its last."
+            )
+        return Result(step=step, model_step=step)
 
     def _stand_in(self, folder: Path, source: ModelSource, field: str) -> Path:
         spec, plan = self._spec, make_plan(self._spec)
@@ -131,6 +160,8 @@ def _check(folder: Path, source: ModelSource, field: str, weights: bool) -> None
     where = f"{field}.fromJob: the output of {source.from_job}" if source.from_job else f"{field}.path: {source.path}"
     if not folder.is_dir():
         problem = "has no model there. Name a hub model, a folder that holds one, or a job that trains one."
+    elif (folder / ADAPTER_CONFIG).is_file() and not (folder / CONFIG).is_file():
+        problem = "holds only adapters. Merge them with `rljob export --merge-lora`, and name that folder as path."
     elif not (folder / CONFIG).is_file():
         problem = f"has no {CONFIG}. Name the folder that `save_pretrained` wrote, or a job's {MODEL}/."
     elif weights and not any(any(folder.glob(pattern)) for pattern in _WEIGHTS):

@@ -6,11 +6,11 @@ import math
 import mmap
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
-from rljob_api.protocol import Load, WorkerRole
-from rljob_api.status import Needs
+from rljob_api.protocol import MAX_EDITS, Load, WorkerRole
+from rljob_api.status import Edit, Needs
 
 log = logging.getLogger(__name__)
 
@@ -101,6 +101,12 @@ class Reporter:
 
     def checkpointed(self, step: int) -> None:
         self.send("progress", checkpoint_step=step)
+
+    def edits(self, edits: Sequence[Edit]) -> None:
+        self.send("edits", edits=[edit.model_dump() for edit in edits[-MAX_EDITS:]])
+
+    def result(self, text: str) -> None:
+        self.send("result", text=text)
 
     def send(self, kind: str, **fields: Any) -> None:
         if self._pipe is not None:

@@ -18,6 +18,7 @@ PEER_LOST = "PeerLost"
 
 _MAX_MESSAGE_LENGTH = 100_000
 _MAX_MESSAGE_BYTES = 1500  # once last words are too long
+_MAX_LAST_EDITS = 8  # more have come in many attempts, and were reported then
 _LESS_MEMORY = "Lower spec.maxTokensPerMicroBatch, turn on activationCheckpointing, or use more devices or memory."
 _FULL_DISK = re.compile(f"{os.strerror(errno.ENOSPC)}|{os.strerror(errno.EDQUOT)}")
 _LOST_CONNECTION = re.compile(r"gloo/transport|Connection (closed|reset) by (remote )?peer|ncclRemoteError")
@@ -75,6 +76,8 @@ def last_words(result: Outcome, report: Report | None, redact: Redactor) -> str:
             return text
         if report is None or len(message.encode()) > _MAX_MESSAGE_BYTES:
             message = message[: len(message) * 3 // 4] + "..."
+        elif len(report.edits or ()) > _MAX_LAST_EDITS:
+            report = report.model_copy(update={"edits": None})
         elif len(report.warnings) > 1:
             report = report.model_copy(update={"warnings": report.warnings[:-1]})
         elif report.metrics:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rljob_api.protocol import Assignment, Checkup, Ending, Load, Outcome, Report
 from rljob_api.spec.pods import PodSettings
+from rljob_api.status import Edit
 from rljob_worker.runtime.logs import Redactor
 from rljob_worker.supervisor.outcomes import outcome
 
@@ -52,6 +53,10 @@ class WorkerState:
                 self._update(load=Load.model_validate(message["load"]))
             case "checkup":
                 self._update(checkup=Checkup.model_validate(message["checkup"]))
+            case "edits":
+                self._update(edits=list(map(Edit.model_validate, message["edits"])))
+            case "result":
+                self._update(result=self._shown(message["text"]))
             case "backlog":
                 self.backlog = message["samples"]
             case "warning":

@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from rljob_worker.training.best import Best
 from rljob_worker.training.context import Context
 from rljob_worker.training.evaluation import Evaluation
 from rljob_worker.training.feeds import SampleLines
@@ -21,8 +22,8 @@ class _Step:
 class Backlog:
     """Every method is a collective."""
 
-    def __init__(self, context: Context, evaluation: Evaluation, journal: Journal) -> None:
-        self._context, self._evaluation, self._journal = context, evaluation, journal
+    def __init__(self, context: Context, evaluation: Evaluation, journal: Journal, best: Best) -> None:
+        self._context, self._evaluation, self._journal, self._best = context, evaluation, journal, best
         self._steps: deque[_Step] = deque()
 
     def add(self, step: int, metrics: Metrics, samples: SampleLines) -> None:
@@ -41,8 +42,9 @@ class Backlog:
                 self.log_before(step)  # the servers have one version at a time
                 self._evaluation.start()
                 own.evaluating = True
-        last = step >= self._context.total_steps
-        while self._steps and (last or not self._steps[0].evaluating or self._evaluation.ready()):
+        # Weights can be kept as the best only while training has not gone on from them.
+        waits = step >= self._context.total_steps or self._context.spec.checkpoint.keep_best
+        while self._steps and (waits or not self._steps[0].evaluating or self._evaluation.ready()):
             self._log_oldest()
 
     def log_before(self, step: int) -> None:
@@ -67,6 +69,7 @@ class Backlog:
         if step.evaluating:
             evaluated = self._evaluation.finish(step.number)
             step.metrics |= as_json(self._context.stats.collect())
+            self._best.note(step.number, step.metrics)
         if step.number or step.evaluating:
             self._journal.write(step.number, step.metrics, step.samples, evaluated)
         self._steps.popleft()

@@ -15,18 +15,25 @@ from rljob_worker.runtime.reporting import Preempted, Reporter
 _REHEARSAL_STEPS = 3
 
 
-@dataclass(frozen=True)
+@dataclass
 class Context:
     spec: RLJobSpec
     ranks: Ranks
     reporter: Reporter
     stats: Stats
     scheduled_steps: int
+    _last_step: int | None = None
 
     @property
     def total_steps(self) -> int:
+        if self._last_step is not None:
+            return self._last_step
         steps = self.scheduled_steps if self.spec.algorithm.trains else 0
         return min(steps, _REHEARSAL_STEPS) if self.spec.rehearsal else steps
+
+    def end_at(self, step: int) -> None:
+        """The step that the weights are at is the last one, whatever was scheduled."""
+        self._last_step = step
 
     def stop_if_asked(self) -> None:
         """A collective: when one rank was asked to stop, all of them raise Preempted here."""

@@ -11,13 +11,15 @@ from rljob_worker.algorithms.create import create_algorithm, needs_only_share
 from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.core.stats import Stats
 from rljob_worker.data.dataset import Dataset
+from rljob_worker.data.encoding import FORMAT_KEY
 from rljob_worker.data.schedule import Schedule
 from rljob_worker.data.sharing import load_shared_data
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
 from rljob_worker.output.folder import OutputFolder
+from rljob_worker.output.origin import Origin, public_spec
 from rljob_worker.replicas.embeddings import check_embeddings
 from rljob_worker.replicas.end_tokens import taught_end_tokens
-from rljob_worker.replicas.export import Exporter
+from rljob_worker.replicas.export import Exporter, actor_blueprint
 from rljob_worker.replicas.models import Models
 from rljob_worker.replicas.sources import ModelSources
 from rljob_worker.rewards.rules import check_rewards
@@ -29,6 +31,8 @@ from rljob_worker.runtime.outages import waiting_out_outages
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
 from rljob_worker.training.backlog import Backlog
+from rljob_worker.training.best import Best
+from rljob_worker.training.checkpoint_evaluation import load_checkpoint_to_evaluate
 from rljob_worker.training.context import Context
 from rljob_worker.training.dealer import Dealer
 from rljob_worker.training.evaluation import Evaluation, LossEvaluation, RewardEvaluation
@@ -42,6 +46,7 @@ from rljob_worker.training.provenance.lineage import Lineage
 from rljob_worker.training.provenance.survey import survey
 from rljob_worker.training.replay import Replay
 from rljob_worker.training.scoring import Scoring
+from rljob_worker.training.shipping import Shipping, check_push
 from rljob_worker.training.trackers import Trackers
 from rljob_worker.training.trainer import Trainer
 
@@ -70,9 +75,15 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         context = Context(spec, ranks, reporter, Stats(ranks, reporter.warn), schedule.total_steps)
         algorithm, hooks = create_algorithm(spec, context.stats), Hooks(context)
         trackers = stack.enter_context(closing(Trackers(context, assignment)))
+        check_push(context)
 
         models = Models.load(spec, plan, sources, ranks, reporter, data.has_images)
-        lineage = Lineage(survey(spec, plan, sources, data, code, ranks, reporter), plan, output, reporter)
+        whole_folder = sources.fetch(actor, "spec.models.actor", weights=not actor.random_weights)
+        inputs = survey(spec, plan, sources, data, code, ranks, reporter)
+        lineage = Lineage(inputs, plan, output, reporter)
+        if spec.resume_from and not spec.algorithm.trains and not spec.rehearsal:
+            base = actor_blueprint(spec, whole_folder, data.has_images)
+            load_checkpoint_to_evaluate(context, spec.resume_from, models.actor, base, inputs, output)
         trainer = Trainer(context, algorithm, models)
         divided = needs_only_share(algorithm) and models.has("actor_train")
         dealer = Dealer(ranks, models.engine("actor_train").place if divided else None)
@@ -87,19 +98,30 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             feed = SampleFeed(context, rollouts, scoring, replay, dealer)
             evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
 
+        shipping = None
         if spec.algorithm.trains:
             end_tokens: Collection[int] = sampling.stop_token_ids
             if ranks.is_first and not plan.generation:
                 end_tokens = _end_tokens(spec, data.train, tokenizer)
-            exporter = Exporter(spec, folder, tokenizer, end_tokens, reporter.warn, ranks, data.has_images)
-
-        def export(name: str) -> None:
-            output.export(name, lambda target: exporter.write(target, models.actor.pieces))
+            exporter = Exporter(spec, whole_folder, tokenizer, end_tokens, reporter.warn, ranks, data.has_images)
+            address, revision = sources.address(actor) if ranks.is_first else ("", None)
+            origin = Origin(
+                job_name=assignment.job_name,
+                spec=public_spec(spec),
+                base=address,
+                revision=revision,
+                chat_template=tokenizer.chat_template,
+                row_format=tokenizer.init_kwargs[FORMAT_KEY],
+                end_tokens=sorted(end_tokens),
+                sees_images=data.has_images,
+            )
+            shipping = Shipping(context, output, sources, models.actor, exporter, origin, lineage)
 
         journal = Journal(context, output, trackers, hooks.after_step, data.counts)
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
-        parts = context, feed, trainer, Backlog(context, evaluation, journal), hooks.before_step, models.trained
-        Loop(*parts, checkpoints, lineage, output, export).run()
+        best = Best(context)
+        parts = context, feed, trainer, Backlog(context, evaluation, journal, best), hooks.before_step, models.trained
+        Loop(*parts, checkpoints, lineage, output, best, shipping).run()
         output.finish()
 
 

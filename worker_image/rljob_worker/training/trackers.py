@@ -1,15 +1,20 @@
-"""TensorBoard and Weights & Biases. metrics.jsonl is the record, so a tracker that breaks later only warns."""
+"""TensorBoard, Weights & Biases and MLflow. metrics.jsonl is the record, so a tracker that breaks later only warns."""
 
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from rljob_api.errors import UserError
 from rljob_api.protocol import Assignment
+from rljob_api.spec.monitoring import MlflowSpec
 from rljob_worker.core.records import derive_seed
+from rljob_worker.output.origin import public_spec
+from rljob_worker.runtime.reporting import Preempted
 from rljob_worker.training.context import Context
+from rljob_worker.training.mlflow import MlflowRun
 
 _Log = Callable[[int, dict[str, float]], None]
 
@@ -23,6 +28,8 @@ class Trackers:
             self._logs["TensorBoard"] = self._open_tensorboard()
         if context.ranks.is_first and context.spec.logging.wandb:
             self._logs["Weights & Biases"] = self._open_wandb(**context.spec.logging.wandb.model_dump())
+        if context.ranks.is_first and context.spec.logging.mlflow:
+            self._logs["MLflow"] = self._open_mlflow(context.spec.logging.mlflow)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         for name, log in list(self._logs.items()):
@@ -53,6 +60,16 @@ class Trackers:
 
         return log
 
+    def _open_mlflow(self, spec: MlflowSpec) -> _Log:
+        run = MlflowRun(spec, self._assignment, public_spec(self._context.spec), self._context.reporter.warn)
+
+        def end() -> None:
+            error = sys.exception()
+            run.end("FINISHED" if error is None else "KILLED" if isinstance(error, Preempted) else "FAILED")
+
+        self._stack.callback(end)
+        return run.log
+
     def _open_wandb(self, project: str, entity: str | None) -> _Log:
         wandb, assignment = _import("wandb", "wandb"), self._assignment
         try:
@@ -62,6 +79,7 @@ class Trackers:
                 name=assignment.job_name,
                 id=f"{derive_seed(assignment.job_uid):016x}",
                 resume="allow",
+                allow_val_change=True,  # settings may have been edited
                 dir=os.environ.get("WANDB_DIR", assignment.scratch),
                 config=self._context.spec.model_dump(mode="json", include=_TRAINING_FIELDS, exclude_none=True),
             )

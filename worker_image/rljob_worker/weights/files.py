@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Collection
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"  # in its place, in a folder that holds only adapters
 GENERATION_CONFIG = "generation_config.json"
 CODE_FILES = "*.py"
 PROCESSOR_FILES = "*processor_config.json"

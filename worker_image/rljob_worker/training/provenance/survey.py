@@ -7,6 +7,7 @@ from typing import Any
 
 from rljob_api.plan import Plan
 from rljob_api.spec import RLJobSpec
+from rljob_api.steering import steered_values
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.loading import Data
 from rljob_worker.output.inputs import Inputs
@@ -54,6 +55,7 @@ def survey(
         code=code,
         settings=_settings(spec, plan),
         packages=_packages(),
+        steered=steered_values(spec),
     )
     return ranks.broadcast(inputs)
 

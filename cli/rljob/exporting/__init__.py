@@ -1,0 +1,1 @@
+"""`rljob export`: from a checkpoint to a model, in one process."""
