@@ -165,5 +165,5 @@ def test_pass_at_k_goes_by_the_reward_that_it_names_and_is_shown(folder, run):
     # One row of four passes, and the one whose reward fails counts as not passing.
     assert "eval/pass@1 0.25  eval/pass@4 0.25" in printed
     assert "passes when the reward right is at least 1" in printed
-    with pytest.raises(ManifestError, match="passReward: there is no reward named `rigth`. Did you mean `right`"):
+    with pytest.raises(ManifestError, match=r"passReward: there is no reward named `rigth`. Did you mean `right`"):
         run(spec, overrides=["evaluation.passReward=rigth"])

@@ -94,7 +94,7 @@ def test_a_chain_runs_what_the_values_do_not_reach_only_once(written):
 def test_set_names_one_job_of_a_chain(written):
     jobs = load_manifest(written(*CHAIN), ["seed=1", "first:seed=2", "last:allocation=*:d2"]).jobs
     assert [(job.spec.seed, job.spec.allocation) for job in jobs] == [(1, "*:d2"), (2, "d1m1p1")]
-    with pytest.raises(ManifestError, match="no RLJob named `frist`. Did you mean `first`"):
+    with pytest.raises(ManifestError, match=r"no RLJob named `frist`. Did you mean `first`"):
         load_manifest(written(*CHAIN), ["frist:seed=2"])
 
 
