@@ -135,10 +135,13 @@ class Client:
                 return self._apply(job, **query)
             return dict(self._kube.request("POST", JOBS.path(self._namespace_of(job)), job, **query))
         except ApiError as error:
-            if error.status == 422 and "cannot be changed" in str(error):
+            if error.status == 422 and ": cannot be changed" in str(error):
                 name = job["metadata"]["name"]
                 fix = f"Submit it with another --name, or first run `kubectl delete rljob {name}`."
-                raise ApiError(409, f"A job named {name} exists, with other settings or files. {fix}") from None
+                before, refusal, advice = str(error).partition(": cannot be changed")
+                why = f"{before.rpartition(' ')[2]}{refusal}{advice}"
+                message = f"A job named {name} exists, with other settings or files. {fix}\n{why}"
+                raise ApiError(409, message) from None
             raise
 
     def _apply(self, body: Json, manager: str = "rljob", **query: Any) -> Json:
