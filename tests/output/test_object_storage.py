@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import fsspec
 import pytest
+import torch
 from s3fs import S3FileSystem
 
 from rljob_api.errors import UserError
@@ -13,7 +14,9 @@ from rljob_worker.weights.transfer import StoredVersions
 from tests.support.cluster.waiting import wait_for
 from tests.support.jobs import Result, run_job, start_job
 from tests.support.object_storage import running_s3
-from tests.support.runs.specs import SFT, TWO_PODS, assert_same_run, checkpoints_of, hold_before, release
+from tests.support.runs.specs import SFT, TWO_PODS, assert_same_run, checkpoints_of, hold_before, release, weights_of
+from tests.training.test_shipping import exported
+from tests.training.test_steering import at_rate
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +112,12 @@ def test_weights_are_stored_with_no_request_about_the_bucket_itself(tmp_path, mo
     StoredVersions("s3://runs/prefix").put("0-1", tmp_path)
     assert calls == ["put_object"]
     assert Store("s3://runs/prefix").exists("weights/0-1/part")
+
+
+def test_a_job_in_object_storage_is_extended_from_its_weights_and_exported(folder):
+    spec, uri = SFT | {"checkpoint": {"everySteps": 100}}, "s3://runs/shipped"
+    run_job(spec | at_rate(0.01) | {"steps": 1}, folder, uri)
+    first = weights_of(exported(uri, folder / "first"), "")
+    assert "optimizer starts anew" in run_job(spec | at_rate(0.0) | {"steps": 2}, folder, uri).status.warnings[0]
+    torch.testing.assert_close(weights_of(exported(uri, folder / "second"), ""), first, rtol=0, atol=0)
+    assert "after 2 steps" in (folder / "second/README.md").read_text()

@@ -16,15 +16,16 @@ _FILE = re.compile(r"/(?:datasets/)?(?P<name>[^/]+/[^/]+)/resolve/[^/]+/(?P<file
 class Hub(http.server.ThreadingHTTPServer):
     """`repositories` has each one's files by name. `is_down` is asked for each request, with its number."""
 
-    def __init__(self, repositories):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, repositories, handler):
+        super().__init__(("127.0.0.1", 0), handler)
+        self.blobs, self.private = {}, {}  # of pushes
         self.repositories, self.requests, self.is_down = repositories, [], lambda number: False
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
 @contextmanager
-def running_hub(repositories):
-    with Hub(repositories) as hub:
+def running_hub(repositories, handler=None):
+    with Hub(repositories, handler or Handler) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield hub
@@ -32,7 +33,7 @@ def running_hub(repositories):
             hub.shutdown()
 
 
-class _Handler(http.server.BaseHTTPRequestHandler):
+class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

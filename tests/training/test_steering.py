@@ -26,7 +26,8 @@ def stop_after(step, spec, folder, output="output"):
     with start_job(spec, folder, output) as job:
         hold_before(job, folder, step)
         job.suspend()
-        job.until(lambda: "asked to stop" in job.result.log, "the request to stop")
+        earlier = job.result.log.count("asked to stop")
+        job.until(lambda: job.result.log.count("asked to stop") > earlier, "the request to stop")
         (folder / "hold").unlink()
         assert job.finish(check=False).status.progress.checkpoint_step == step
 

@@ -134,7 +134,8 @@ class ClusterSource:
     def _patch(self, job: Json, spec: Json, *subresource: str) -> None:
         metadata, phase = job["metadata"], job.get("status", {}).get("phase")
         if phase in ("Succeeded", "Failed"):
-            raise ApiError(409, f"{metadata['name']} has {phase.lower()}, and only an edit of its steps runs it again.")
+            rule = "a finished job does not run again unless its training settings are edited"
+            raise ApiError(409, f"{metadata['name']} has {phase.lower()}, and {rule}.")
         route = JOBS.path(metadata["namespace"], metadata["name"], *subresource)
         self._kube.request("PATCH", route, {"spec": spec})
 

@@ -35,14 +35,18 @@ def nobody_listening():
 
 
 def openenv_python():
+    return environment_python("openenv", OPENENV)
+
+
+def environment_python(package, version):
     """Its requirements conflict with ours, so it gets an environment in the tests' cache."""
-    folder = CACHE / "servers" / f"openenv-{OPENENV}"
+    folder = CACHE / "servers" / f"{package}-{version}"
     folder.mkdir(parents=True, exist_ok=True)
     python = folder / "bin" / "python"
     with filelock.FileLock(folder / ".lock"):
         if not (folder / ".complete").exists():
             subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
             install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
-            subprocess.run([*install, f"openenv=={OPENENV}"], check=True)
+            subprocess.run([*install, f"{package}=={version}"], check=True)
             (folder / ".complete").touch()
     return python
