@@ -35,7 +35,7 @@ def step_spec(actor, algorithm, models=None, **fields):
         "data": {"train": [{"path": "unread.jsonl"}]},
         "maxTokensPerMicroBatch": 24,
     }
-    if algorithm["name"] in ("grpo", "ppo", "onlineDpo"):
+    if algorithm["name"] in ("grpo", "ppo", "onlineDpo", "distill"):
         spec |= {"rewards": [{"type": "math"}], "sampling": {"maxNewTokens": MAX_NEW_TOKENS}}
     return parse_spec(spec | fields)
 

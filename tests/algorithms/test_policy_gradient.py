@@ -47,6 +47,9 @@ def plain_policy_loss(settings, model, rollouts, advantages, old, reference):
         clipped = ratio.clamp(1 - low, 1 + settings.get("clipHigh", low))
         importance = (old[index] - rollout.sampled).exp().clamp(max=settings.get("importanceWeightCap", 5))
         loss = -importance * torch.minimum(ratio * advantages[index], clipped * advantages[index])
+        if settings.get("policyLoss") == "cispo":
+            bounded = ratio.clamp(1 - settings.get("clipLow", 1), 1 + settings.get("clipHigh", 4))
+            loss = -importance * bounded.detach() * advantages[index] * logprobs
         if settings.get("klPlacement", "loss") == "loss":
             kl = plain_kl(settings.get("klEstimator", "k3"), logprobs, reference[index])
             loss = loss + settings.get("klCoefficient", 0) * kl
@@ -82,6 +85,8 @@ GRPO = {
     "dr grpo": {"advantageScale": "none", "lossAveraging": "constant"},
     "rloo": {"baseline": "leaveOneOut", "advantageScale": "none", "lossAveraging": "constant"},
     "gspo": {"ratioLevel": "sequence", "lossAveraging": "sequence", "clipLow": 0.5, "updateEpochs": 2},
+    "cispo": {"policyLoss": "cispo", "clipHigh": 0.1, "updateEpochs": 2},
+    "cispo on both sides": {"policyLoss": "cispo", "clipLow": 0.1, "updateEpochs": 2},
     "batch scale": {"advantageScale": "batch"},
 }
 

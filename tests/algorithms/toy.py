@@ -17,7 +17,9 @@ WORDS = ["ab", "cde", "f", "ghij", "kl", "m", "nop", "qr"]
 def toy_spec(folder, actor, algorithm, code="", rate=1e-2, **fields):
     """Writes the data and `toy.py`, which holds the reward and `code`. A name or a dict may give the algorithm."""
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
-    samples = algorithm["name"] in ("grpo", "ppo", "onlineDpo", "eval") or "actor_gen" in algorithm.get("calls", ())
+    samples = algorithm["name"] in ("grpo", "ppo", "onlineDpo", "distill", "eval") or "actor_gen" in algorithm.get(
+        "calls", ()
+    )
     Path(folder).mkdir(parents=True, exist_ok=True)
     Path(folder, "toy.py").write_text(REWARD + dedent(code))
     for name, words in (("train", WORDS), ("held", ["st", "u", "vwx"])):

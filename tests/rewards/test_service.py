@@ -10,8 +10,8 @@ import pytest
 from rljob_api.errors import UserError
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.data.values import IMAGE_KEY
-from rljob_worker.rewards import service
 from rljob_worker.rewards.rules import check_rewards
+from rljob_worker.runtime import endpoint
 from tests.rewards.helpers import ROW, score, values
 from tests.support.vision import as_url, picture
 
@@ -34,7 +34,7 @@ class Grader(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def grader(monkeypatch):
-    monkeypatch.setattr(service, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(endpoint, "_FIRST_PAUSE_SECONDS", 0.01)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Grader) as server:
         server.requests, server.finished = [], threading.Event()
 

@@ -28,7 +28,18 @@ from rljob_worker.runtime.reporting import Reporter
 from rljob_worker.training.context import Context
 from rljob_worker.training.scoring import Scoring
 
-_SHOWN = ("source", "row", "messages", "images", "reward", "rewards", "truncated", "ending", "problem")
+_SHOWN = (
+    "source",
+    "row",
+    "rendered_prompt",
+    "messages",
+    "images",
+    "reward",
+    "rewards",
+    "truncated",
+    "ending",
+    "problem",
+)
 
 
 def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
@@ -50,7 +61,7 @@ def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
         )
         parts = folder, sampling, rules, schedule, models.actor, data.has_images
         config = RolloutsConfig(spec, plan.generation, subject.assignment(""), ranks, reporter, *parts)
-        scoring = Scoring(Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps), models)
+        scoring = Scoring(Context(spec, ranks, reporter, Stats(ranks), schedule.total_steps), models, tokenizer)
         with closing(SharedRollouts(config)) as rollouts:
             rollouts.publish(0)
             for dataset in [data.train] if role == "train" and data.train else data.eval.values():

@@ -27,7 +27,7 @@ def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
             log.warning(warning)
         try:
             job_template(subject.spec.data)
-            check_answers(rows, subject.spec)
+            check_answers(rows)
             if rows.first_with_image:
                 check_images(subject.spec, make_plan(subject.spec), rows.first_with_image)
         except UserError as error:
@@ -36,14 +36,7 @@ def understood_rows(subject: Subject) -> Iterator[dict[str, Any]]:
 
 def tokenized_rows(subject: Subject) -> Iterator[dict[str, Any]]:
     """The rows that are left after data.overlong, each sequence as stretches with and without a loss."""
-    from rljob_worker.data.loading import load_data
-    from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
-
-    actor, role = subject.spec.models.actor, subject.data_sources()[0].role
-    with subject.model_sources() as sources:
-        folder = sources.fetch(actor, "spec.models.actor", weights=False)
-        tokenizer = load_tokenizer(folder, actor.trust_remote_code)
-        data = load_data(subject.spec, tokenizer, context_length(load_config(folder, actor.trust_remote_code)))
+    role, (data, tokenizer) = subject.data_sources()[0].role, subject.tokenized()
 
     def stretches(tokens: Tokens) -> Iterator[dict[str, Any]]:
         for loss, run in groupby(zip(tokens.loss_mask, tokens.ids, strict=True), key=lambda pair: pair[0]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import chdir, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rljob.image_checks import has_blind_actor
 from rljob_api.errors import ManifestError
@@ -15,6 +15,7 @@ from rljob_api.spec import RLJob, RLJobSpec
 from rljob_worker.data.sources import Source, sources_of
 
 if TYPE_CHECKING:
+    from rljob_worker.data.loading import Data
     from rljob_worker.replicas.sources import ModelSources
 
 
@@ -40,6 +41,18 @@ class Subject:
         if self.held_out and not data.eval:
             raise ManifestError("spec.data.eval: has no sources. Add one, or leave out --eval.")
         return sources_of(data, "eval" if self.held_out or not data.train else "train")
+
+    def tokenized(self) -> tuple["Data", Any]:
+        """The rows as a trainer has them, and its tokenizer. This imports torch."""
+        from rljob_worker.data.loading import load_data
+        from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
+
+        actor = self.spec.models.actor
+        with self.model_sources() as sources:
+            folder = sources.fetch(actor, "spec.models.actor", weights=False)
+            tokenizer = load_tokenizer(folder, actor.trust_remote_code)
+            context = context_length(load_config(folder, actor.trust_remote_code))
+            return load_data(self.spec, tokenizer, context), tokenizer
 
     def assignment(self, scratch: str) -> Assignment:
         from rljob.local.order import place_jobs

@@ -22,6 +22,10 @@ HeldOut = Annotated[bool, typer.Option("--eval", help="Take the rows of data.eva
 Output = Annotated[
     str | None, typer.Option("--output", "-o", metavar="DIR", help="As given to `rljob run`, to find a fromJob model.")
 ]
+Samples = Annotated[
+    Path | None,
+    typer.Option("--samples", metavar="PATH", help="Score a run's own samples: its output folder, or a file of them."),
+]
 Tokenized = Annotated[bool, typer.Option("--tokens", help="Load the tokenizer, and show what the model gets.")]
 
 
@@ -43,16 +47,26 @@ def data(
 
 def score(
     file: ManifestFile,
+    samples: Samples = None,
+    step: Annotated[int | None, typer.Option("--step", metavar="N", help="With --samples: only this step's.")] = None,
     held_out: HeldOut = False,
     job: JobName = None,
     output: Output = None,
     overrides: Overrides = None,
 ) -> None:
-    """Run the job's rewards on the training rows' `completion` column, in file order, one JSON object a line."""
+    """Run the job's rewards on the rows' `completion` column, or on a run's samples, one JSON object a line."""
+    if step is not None and samples is None:
+        raise UserError("--step: it chooses among a run's samples. Add --samples.")
+    if samples and held_out:
+        raise UserError("--eval: for held-out samples, give --samples a file in the run's evaluation/ instead.")
+    samples = samples and samples.absolute()
     with _opened(file, overrides, job, output, held_out) as (subject, emit):
+        from rljob.checks.logged import Logged
         from rljob.checks.scores import score_rows
+        from rljob_worker.runtime.debugger import lending_the_terminal
 
-        score_rows(subject, emit)
+        with lending_the_terminal():
+            score_rows(subject, emit, Logged(samples, step) if samples else None)
 
 
 def sample(
@@ -67,11 +81,13 @@ def sample(
     """Play an episode for each of the first rows on this machine, and print them with their rewards. Trains nothing."""
     with _opened(file, overrides, job, output, held_out) as (subject, emit):
         from rljob.checks.episodes import as_text, sampled_episodes
+        from rljob_worker.runtime.debugger import lending_the_terminal
 
         problems = []
-        for line in sampled_episodes(subject, rows):
-            emit(line if as_json else as_text(line))
-            problems += [line["problem"]] if "problem" in line else []
+        with lending_the_terminal():
+            for line in sampled_episodes(subject, rows):
+                emit(line if as_json else as_text(line))
+                problems += [line["problem"]] if "problem" in line else []
         if problems:
             raise UserError(f"{len(problems)} of the episodes broke. The first did because {problems[0]}.")
 

@@ -127,11 +127,7 @@ class ModelsSpec(Section):
     def resolved(self, role: Literal["actor", "reference", "critic", "teacher"]) -> ModelSpec:
         """The role's model, with what it leaves out taken from the actor."""
         if role == "teacher":
-            given = (
-                self.teacher.model_dump(include=set(ModelSpec.model_fields), exclude_unset=True, by_alias=False)
-                if self.teacher
-                else {}
-            )
+            given = self.teacher.as_written() if self.teacher and not self.teacher.url else {}
             return ModelSpec.model_validate({"dtype": self.actor.dtype} | given)
         own = getattr(self, role) or ModelSpec()
         inherited = {"dtype"} if role == "reference" else {"dtype", "optimizer", "activation_checkpointing"}

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from rljob_api.errors import UserError
 from rljob_api.spec import RLJobSpec
 from rljob_worker.algorithms.base import Algorithm
+from rljob_worker.algorithms.distill import Distill
 from rljob_worker.algorithms.dpo import Dpo
 from rljob_worker.algorithms.grpo import Grpo
 from rljob_worker.algorithms.online_dpo import OnlineDpo
@@ -25,6 +26,7 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "grpo": Grpo,
     "ppo": Ppo,
     "onlineDpo": OnlineDpo,
+    "distill": Distill,
     "eval": Algorithm,
 }
 _FIELD = "spec.algorithm.name"

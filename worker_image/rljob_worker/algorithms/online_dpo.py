@@ -28,3 +28,5 @@ class OnlineDpo(Dpo):
         super().measure(update, outputs)
         reference = update.batch.per_token["reference_logprobs"]
         self.stats.mean("kl", kl_estimate(self.settings.kl_estimator or "k1", outputs.logprobs, reference))
+        if self.settings.mini_batches * self.settings.update_epochs == 1:  # or the weights have moved since
+            self.stats.mean("logprob_mismatch", (outputs.logprobs - update.batch.per_token["sampled_logprobs"]).abs_())

@@ -1,4 +1,4 @@
-"""The clipped, decoupled policy loss of GRPO and PPO, which differ only in their advantages."""
+"""The decoupled policy loss of GRPO, PPO and distillation, which differ only in their advantages."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -24,9 +24,8 @@ class PolicyGradient(Algorithm, ABC):
             batch = batch.with_per_token(reference_logprobs=models.forward("ref_inf", batch).logprobs)
         penalties = torch.zeros(len(batch.sequence_of_token))
         if self.settings.kl_in == "reward":
-            if batch.sum_per_sequence(batch.per_token["staleness"].sign()).any():
-                batch = self._with_old_logprobs(batch, torch.arange(len(batch)), models)
-            kl = self._kl(batch, batch.per_token.get("old_logprobs", batch.per_token["sampled_logprobs"]))
+            batch, old = self.logprobs_before_step(batch, models)
+            kl = self._kl(batch, old)
             self.stats.mean("kl", kl)
             penalties = self.settings.kl_coefficient * kl
         batch = self.with_advantages(batch, penalties, models)
@@ -34,6 +33,12 @@ class PolicyGradient(Algorithm, ABC):
         if self.settings.mini_batches * self.settings.update_epochs > 1 and "old_logprobs" not in batch.per_token:
             batch = self._with_old_logprobs(batch, self._with_a_gradient(batch), models)
         return batch
+
+    def logprobs_before_step(self, batch: Batch, models: ModelCalls) -> tuple[Batch, Tensor]:
+        """The old policy's, and a batch that remembers them. Unless a token is stale, the generator has given them."""
+        if "old_logprobs" not in batch.per_token and batch.sum_per_sequence(batch.per_token["staleness"].sign()).any():
+            batch = self._with_old_logprobs(batch, torch.arange(len(batch)), models)
+        return batch, batch.per_token.get("old_logprobs", batch.per_token["sampled_logprobs"])
 
     def updates(self, batch: Batch) -> Iterator[Update]:
         for part in self.mini_batches(batch):
@@ -46,8 +51,7 @@ class PolicyGradient(Algorithm, ABC):
             yield Update("actor", part, self.loss, Wants(self.settings.entropy_coefficient > 0))
 
     def loss(self, batch: Batch, outputs: Outputs) -> Tensor:
-        plain, clipped = self._objectives(batch, outputs.logprobs)
-        losses = -torch.minimum(plain, clipped) * self._importance(batch, outputs.logprobs)
+        losses = -self._objective(batch, outputs.logprobs) * self._importance(batch, outputs.logprobs)
         if self.settings.kl_in == "loss":
             losses = losses + self.settings.kl_coefficient * self._kl(batch, outputs.logprobs)
         if self.settings.entropy_coefficient:
@@ -67,18 +71,19 @@ class PolicyGradient(Algorithm, ABC):
         if self.settings.kl_in == "loss":
             self.stats.mean("kl", self._kl(batch, logprobs))
 
-    def _objectives(self, batch: Batch, logprobs: Tensor) -> tuple[Tensor, Tensor]:
-        """Per token: the advantage times the ratio, and times the clipped ratio."""
+    def _objective(self, batch: Batch, logprobs: Tensor) -> Tensor:
         ratio, advantage = self._ratio(batch, logprobs), batch.per_token["advantage"]
-        return advantage * ratio, advantage * ratio.clamp(*self._ratio_range)
+        clipped = ratio.clamp(*self.settings.ratio_range)
+        if self.settings.policy_loss == "cispo":
+            return clipped.detach() * advantage * logprobs
+        return torch.minimum(advantage * ratio, advantage * clipped)
 
     def _is_clipped(self, batch: Batch, logprobs: Tensor) -> Tensor:
-        ratio, advantage, (low, high) = self._ratio(batch, logprobs), batch.per_token["advantage"], self._ratio_range
+        ratio, advantage = self._ratio(batch, logprobs), batch.per_token["advantage"]
+        low, high = self.settings.ratio_range
+        if self.settings.policy_loss == "cispo":
+            return (advantage != 0) & ((ratio > high) | (ratio < low))
         return torch.where(advantage > 0, ratio > high, (advantage < 0) & (ratio < low))
-
-    @property
-    def _ratio_range(self) -> tuple[float, float]:
-        return 1 - self.settings.clip_low, 1 + (self.settings.clip_high or self.settings.clip_low)
 
     def _ratio(self, batch: Batch, logprobs: Tensor) -> Tensor:
         """Per token: the current policy's probability over the old one's."""

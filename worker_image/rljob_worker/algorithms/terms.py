@@ -1,5 +1,7 @@
 """The arithmetic that several algorithms share."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -69,3 +71,14 @@ class Episodes:
     def shared(self, per_sequence: Tensor) -> Tensor:
         """Per episode: a value that its sequences have in common."""
         return per_sequence.new_zeros(len(self)).index_copy(0, self.of_sequence, per_sequence)
+
+
+def mean_advantages(batch: Batch) -> dict[int, float]:
+    """By episode number: the mean over its tokens of the `advantage` that an algorithm has attached, if any."""
+    advantages = batch.per_token.get("advantage")
+    if advantages is None or advantages.ndim != 1 or "episode" not in batch.per_sequence or not len(batch):
+        return {}
+    episodes = Episodes(batch)
+    means = episodes.sum(batch.sum_per_sequence(advantages.double())) / episodes.sum(batch.loss_lengths)
+    numbered = zip(episodes.shared(batch.per_sequence["episode"]).tolist(), means.tolist(), strict=True)
+    return {number: mean for number, mean in numbered if math.isfinite(mean)}

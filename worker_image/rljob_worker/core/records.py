@@ -41,6 +41,11 @@ class Row:
     images: tuple[Image, ...] = ()  # in the order in which the model sees them
     # For each: "prompt" or "completion", the turn in that, and how many of the turn's characters come before it.
     image_places: tuple[tuple[str, int, int], ...] = ()
+    split: str = "train"  # or eval: the list of spec.data that its source is in
+    rewards: list[str] | None = None  # the names of those that its source is scored by, if not all
+
+    def takes(self, reward: str) -> bool:
+        return self.rewards is None or reward in self.rewards
 
 
 @dataclass(frozen=True)

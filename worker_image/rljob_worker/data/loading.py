@@ -66,7 +66,7 @@ def load_data(
 
         def read(sources: Sequence[Source]) -> Rows:
             rows = stack.enter_context(closing(Rows(spec, sources, progress, blind)))
-            check_answers(rows, spec)
+            check_answers(rows)
             return rows
 
         train_rows = read(train_sources)

@@ -8,6 +8,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rljob_api.images import UNSEEN
@@ -41,6 +42,27 @@ def no_progress(activity: str) -> None:
     """For callers that nobody watches."""
 
 
+@dataclass
+class Lacking:
+    """Counts the rows that a reward is for, and those of them that lack what it checks against."""
+
+    rows: int = 0
+    missing: int = 0
+    first: str | None = None
+    first_unscored: str | None = None  # no other reward is for it
+
+    def add(self, row: Row, lacks: bool, alone: bool) -> None:
+        self.rows += 1
+        if lacks:
+            self.missing += 1
+            self.first = self.first or row.where
+            self.first_unscored = self.first_unscored or (row.where if alone else None)
+
+    @property
+    def mistake(self) -> str | None:
+        return self.first_unscored or (self.first if self.missing == self.rows else None)
+
+
 class Rows:
     """Every row has every column of every source, as None where it had none, which is what TRL's functions expect."""
 
@@ -49,8 +71,7 @@ class Rows:
     ) -> None:
         self._blind = blind and not spec.data.ignore_images
         self.counts: Counter[str] = Counter()
-        self.first_without_answer: str | None = None
-        self.first_without_tests: str | None = None
+        self.lacking = {"math": Lacking(), "code": Lacking()}  # by the type of reward
         self.first_with_image: str | None = None
         self._first_lacking_image: str | None = None
         self.first_bad: str | None = None
@@ -58,7 +79,7 @@ class Rows:
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
             self.notes.add("spec.data.systemPrompt: looks like a file's name, but is the prompt itself. Write it out.")
         self._drop_bad_rows = spec.data.bad_rows == "drop"
-        self._reads_tests = any(reward.type == "code" for reward in spec.rewards)
+        self._rewards, self._agent_scores = spec.rewards, bool(spec.agent and spec.agent.gives_rewards)
         self._columns: dict[str, None] = {}
         self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
         self._image_file = tempfile.TemporaryFile(prefix="rljob-images-")  # noqa: SIM115
@@ -130,6 +151,7 @@ class Rows:
                 self.notes.at(where)
                 images = None if self._blind or spec.data.ignore_images else RowImages(Surroundings(source, where))
                 row = shapes.understand(record, self.counts["rows"], source.name, where, images)
+                row = replace(row, split=source.role, rewards=source.spec.rewards)
                 if self._blind and image_column(record, source.spec.columns)[1]:
                     self.notes.add(UNSEEN)
                 if images and not row.images and (has_image_cell(record) or "<image>" in str(row.prompt)):
@@ -173,9 +195,10 @@ class Rows:
 
     def _add(self, row: Row) -> None:
         line = _encoded(vars(row) | {"images": list(map(self._images.add, row.images))})
-        if self._reads_tests and code_tests(row.columns) is None:
-            self.counts["without_tests"] += 1
-            self.first_without_tests = self.first_without_tests or row.where
+        kinds = {reward.type for reward in self._rewards if row.takes(reward.key)}
+        for kind in kinds & self.lacking.keys():
+            truth = row.answer if kind == "math" else code_tests(row.columns)
+            self.lacking[kind].add(row, truth is None, alone=len(kinds) == 1 and not self._agent_scores)
         self._file.write(line)
         self._content.update(line + b"".join(image.digest for image in row.images))
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
@@ -185,9 +208,6 @@ class Rows:
         self.counts["rows"] += 1
         self.counts["verbatim"] += row.verbatim
         self.first_with_image = self.first_with_image or (row.where if row.images else None)
-        if row.answer is None:
-            self.counts["without_answer"] += 1
-            self.first_without_answer = self.first_without_answer or row.where
 
 
 def stored_row(fields: dict[str, Any], image_file: int) -> Row:
@@ -197,21 +217,18 @@ def stored_row(fields: dict[str, Any], image_file: int) -> Row:
     return Row(**fields)
 
 
-def check_answers(rows: Rows, spec: RLJobSpec) -> None:
+def check_answers(rows: Rows) -> None:
     """A row without a ground truth is left to the other rewards. It is a mistake if there are none, or if all are."""
-    kinds = {reward.type for reward in spec.summed_rewards}
-    missing = rows.counts["without_answer"]
-    if "math" in kinds and missing and (kinds == {"math"} or missing == rows.counts["rows"]):
+    answers, tests = rows.lacking["math"], rows.lacking["code"]
+    if answers.mistake:
         raise DataError(
-            f"{rows.first_without_answer}: has no ground truth for the math reward ({missing} of {rows.counts['rows']} "
-            "rows have none). Put it in an `answer` column, or name its column with `columns: {answer: NAME}`."
+            f"{answers.mistake}: has no ground truth for the math reward ({answers.missing} of {answers.rows} rows "
+            "have none). Put it in an `answer` column, or name its column with `columns: {answer: NAME}`."
         )
-    missing = rows.counts["without_tests"]
-    if missing and (kinds == {"code"} or missing == rows.counts["rows"]):
+    if tests.mistake:
         raise DataError(
-            f"{rows.first_without_tests}: has no tests for the code reward ({missing} of {rows.counts['rows']} rows "
-            "have none). Put them in `tests`, or in `inputs` and `outputs`, or name their column with "
-            "`columns: {tests: NAME}`."
+            f"{tests.mistake}: has no tests for the code reward ({tests.missing} of {tests.rows} rows have none). "
+            "Put them in `tests`, or in `inputs` and `outputs`, or name their column with `columns: {tests: NAME}`."
         )
 
 

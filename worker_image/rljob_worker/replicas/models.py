@@ -25,6 +25,7 @@ from rljob_worker.modeling.leaves import send_warnings_to
 from rljob_worker.modeling.loading import load_config
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Head, Outputs, Wants
 from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.replicas.teacher import ServedTeacher
 from rljob_worker.runtime.devices import gpu_bytes
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
@@ -40,8 +41,14 @@ class LoadedModel:
 
 
 class Models:
-    def __init__(self, loaded: dict[str, LoadedModel], ranks: Ranks, reporter: Reporter) -> None:
-        self._loaded, self._ranks, self._reporter = loaded, ranks, reporter
+    def __init__(
+        self,
+        loaded: dict[str, LoadedModel],
+        ranks: Ranks,
+        reporter: Reporter,
+        served_teacher: ServedTeacher | None = None,
+    ) -> None:
+        self._loaded, self._ranks, self._reporter, self._served_teacher = loaded, ranks, reporter, served_teacher
         self._by_call = {call: model for model in loaded.values() for call in model.replica.calls}
         self._current_copies: set[str] = set()
         self.trained = {name: model.engine for name, model in loaded.items() if model.replica.trained}
@@ -83,7 +90,10 @@ class Models:
             if replica.offloaded:
                 engine.offload()
             loaded[replica.name] = LoadedModel(replica, engine, folder)
-        return cls(loaded, ranks, reporter)
+        teacher = spec.models.teacher
+        return cls(
+            loaded, ranks, reporter, ServedTeacher(teacher, ranks, reporter) if teacher and teacher.url else None
+        )
 
     def has(self, call: Call) -> bool:
         return call in self._by_call
@@ -92,6 +102,8 @@ class Models:
         return self._model(call).engine
 
     def forward(self, call: Call, batch: Batch, wants: Wants = LOGPROBS_ONLY) -> Outputs:
+        if call == "teacher_inf" and self._served_teacher:
+            return Outputs(logprobs=self._served_teacher.logprobs(batch))
         model = self._model(call)
         with self._ready(model) as engine:
             # A reference that is the actor without its adapters chooses its own experts, as any other would.

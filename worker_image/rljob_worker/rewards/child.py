@@ -20,7 +20,7 @@ from rljob_worker.rewards.grade import Misuse
 from rljob_worker.rewards.request_format import read_requests
 from rljob_worker.runtime.machine import die_with_parent
 from rljob_worker.runtime.pinned_code import pin, pinned
-from rljob_worker.runtime.user_code import describe_error
+from rljob_worker.runtime.user_code import describe_error, own_traceback
 
 _WATCH_SECONDS = 0.05
 
@@ -92,7 +92,7 @@ def _serve(requests: Iterator[dict[str, Any]], replies: BinaryIO) -> None:
         except Misuse as error:
             reply = {"misuse": str(error)}
         except BaseException as error:
-            reply = {"error": describe_error(error)}
+            reply = {"error": describe_error(error), "traceback": own_traceback(error)}
         _send(replies, {"id": request["id"], **reply, **news.take()})
 
     def listen() -> None:

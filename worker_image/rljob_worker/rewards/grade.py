@@ -16,6 +16,8 @@ class Grade:
     score: float | None = None
     error: str | None = None
     details: dict[str, float] = field(default_factory=dict)  # logged beside the score
+    traceback: str = ""  # of the error, if it is an exception
+    may_pass: bool = False  # the error is an outage
 
 
 def grade_of(value: Any) -> Grade:

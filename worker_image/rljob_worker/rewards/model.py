@@ -32,12 +32,12 @@ def score_with_models(groups: Sequence[Group], specs: Sequence[RewardSpec], mode
         if spec.type == "model":
             field = f"spec.rewards[{index}]"
             reader = _reader(models.folder_of(spec.key), spec.label, spec.trust_remote_code, field)
-            sequences = [[reader.tokens(g.example.row, s.text) for s in g.samples] for g in scored]
+            own = {place: group for place, group in enumerate(scored) if group.example.row.takes(spec.key)}
+            sequences = [[reader.tokens(g.example.row, s.text) for s in g.samples] for g in own.values()]
             rewards = iter(reader.rewards(models.score(spec.key, sequences)))
-            scored = [
-                replace(g, samples=tuple(replace(s, rewards=s.rewards | {spec.key: next(rewards)}) for s in g.samples))
-                for g in scored
-            ]
+            for place, group in own.items():
+                samples = tuple(replace(s, rewards=s.rewards | {spec.key: next(rewards)}) for s in group.samples)
+                scored[place] = replace(group, samples=samples)
     return scored
 
 
@@ -67,6 +67,8 @@ class _Reader:
         return {"tokens": np.array(tokens.ids[:end], np.int32), "loss_mask": np.array(tokens.loss_mask[:end], np.bool_)}
 
     def rewards(self, scores: Tensor) -> list[float]:
+        if not len(scores):
+            return []
         rewards = (scores[:, 0] if self._label is None else scores.float().softmax(-1)[:, self._label]).tolist()
         if not all(map(math.isfinite, rewards)):
             raise UserError(f"{self._field}: gave a score that is not finite. Try `dtype: float32`.", "RewardFailed")

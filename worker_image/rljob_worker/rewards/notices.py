@@ -3,9 +3,19 @@
 import re
 from collections import Counter, defaultdict
 
+from rljob_worker.rewards.grade import Grade
+
 _TEXTS_OF_A_KIND = 3
 # An exception's type and place, without the message between them, which often quotes the completion.
 _KIND = re.compile(r"(\w+): .*?( \([^()]*, line \d+\))?", re.DOTALL)
+_MAX_COMPLETION_LENGTH = 4000
+
+
+def in_full(grade: Grade, completion: str) -> str:
+    """An error with all that it takes to make it happen again."""
+    half = _MAX_COMPLETION_LENGTH // 2
+    shown = f"{completion[:half]!r} ... {completion[-half:]!r}" if completion[2 * half :] else repr(completion)
+    return f"{grade.traceback or grade.error}\nThe completion: {shown}"
 
 
 class ErrorNotices:

@@ -6,11 +6,13 @@ calls in a process. It also fails for good once an idle process dies.
 
 import asyncio
 import functools
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from rljob_api.spec.endpoint import CONCURRENT_REQUESTS
 from rljob_api.spec.rewards import RewardSpec
 from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.functions import Job
@@ -20,7 +22,8 @@ from rljob_worker.rewards.process import Lost, RewardProcess
 from rljob_worker.runtime.machine import usable_cpus
 from rljob_worker.runtime.pinned_code import edited
 
-CONCURRENT_REQUESTS = 32
+log = logging.getLogger(__name__)
+
 _MAX_PROCESSES = 4
 
 
@@ -60,9 +63,11 @@ class ProcessPool:
         if error is None or len(samples) == 1:
             return grades
         # So that one completion that breaks the function does not cost the others their rewards.
-        grades = await self._one_by_one(row, samples)
+        failed, grades = grades[0], await self._one_by_one(row, samples)
         if not any(grade.error for grade in grades) and self._notices.is_news(error):
             self._warn(f"failed on the group of {row.where}: {error}. It scored the completions one by one.")
+            if failed.traceback:
+                log.warning("%s", failed.traceback)
         return grades
 
     async def _one_by_one(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
@@ -82,7 +87,7 @@ class ProcessPool:
         except Lost as lost:
             reply = {"error": str(lost)}
         if "error" in reply:
-            return [Grade(error=reply["error"])] * len(samples), reply["error"]
+            return [Grade(error=reply["error"], traceback=reply.get("traceback", ""))] * len(samples), reply["error"]
         return [Grade(**fields) for fields in reply["grades"]], None
 
     async def _send(self, row: Row, samples: Sequence[Sample]) -> dict[str, Any]:

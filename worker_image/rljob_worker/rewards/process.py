@@ -16,6 +16,7 @@ from rljob_api.errors import UserError
 from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.grade import Misuse
 from rljob_worker.rewards.request_format import pack_request
+from rljob_worker.runtime import debugger
 from rljob_worker.runtime.pinned_code import pin, pinned
 
 # User code may load a model when it is imported.
@@ -71,6 +72,8 @@ class RewardProcess:
     async def _reply(self, future: Future[dict[str, Any]], timeout: float, limit: str) -> dict[str, Any]:
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.wrap_future(future), timeout)
+        if debugger.was_used():
+            await asyncio.wrap_future(future)
         # Asked of the future itself: the event loop may have been too busy to see a reply that came in time.
         if not future.done():
             self.stop(f"it timed out after {timeout:g} s {limit}, and its process was killed")

@@ -1,4 +1,4 @@
-"""The rewards that need no device: math, code, python and http. No torch here."""
+"""The rewards that need no device: math, code, python, http and judge. No torch here."""
 
 import asyncio
 import logging
@@ -13,9 +13,10 @@ from rljob_worker.core.records import Row, Sample
 from rljob_worker.rewards.code.scorer import CodeScorer
 from rljob_worker.rewards.functions import Job
 from rljob_worker.rewards.grade import Grade, Misuse
-from rljob_worker.rewards.notices import ErrorNotices
+from rljob_worker.rewards.notices import ErrorNotices, in_full
 from rljob_worker.rewards.pool import ProcessPool
 from rljob_worker.rewards.total import error_key
+from rljob_worker.runtime.outages import Misconfigured
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,10 @@ class _Rule:
             from rljob_worker.rewards.service import RewardService
 
             self.scorer = RewardService(spec)
+        elif spec.type == "judge":
+            from rljob_worker.rewards.judge import Judge
+
+            self.scorer = Judge(spec)
         elif spec.type == "code":
             self.scorer = CodeScorer(spec, row, lambda text: warn(f"{self._title} {text}"))
         else:
@@ -54,16 +59,16 @@ class _Rule:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except Misuse as error:
+        except (Misuse, Misconfigured) as error:
             raise UserError(f"{self._title}: {error}", "InvalidReward") from None
 
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[Grade]:
         with self.explained():
             return await self.scorer.score(row, samples)
 
-    def account(self, row: Row, grades: Sequence[Grade]) -> None:
+    def account(self, row: Row, samples: Sequence[Sample], grades: Sequence[Grade]) -> None:
         """Warns of errors, and raises when they persist."""
-        errors = [grade.error for grade in grades if grade.error]
+        errors = [(grade, sample.text) for grade, sample in zip(grades, samples, strict=True) if grade.error]
         self._has_worked |= len(errors) < len(grades)
         self._failed_groups = self._failed_groups + 1 if len(errors) == len(grades) else 0
         if not errors:
@@ -74,16 +79,20 @@ class _Rule:
             limit = _MAX_FAILED_GROUPS_AT_START
         if self._failed_groups >= limit:
             streak = f". It has failed on {self._failed_groups} prompts in a row." if limit > 1 else ""
-            message = f"{failed}: {errors[0]}{streak}"
+            first, completion = errors[0]
+            log.warning("%s:\n%s", failed, in_full(first, completion))
+            message, may_pass = f"{failed}: {first.error}{streak}", first.may_pass or self.spec.type == "http"
             # A service may be back by the time that the job has restarted from its checkpoint.
-            raise ConnectionError(message) if self.spec.type == "http" else UserError(message, "RewardFailed")
+            raise ConnectionError(message) if may_pass else UserError(message, "RewardFailed")
         effect = (
             "is not trained on, and counts"
             if self.spec.errors_are_ours
             else f"counts as {self.spec.error_score:g}, and"
         )
-        for error in filter(self._notices.is_news, errors):
-            self._warn(f"{failed}: {error}. It {effect} in {error_key(self.spec)}.")
+        for grade, completion in errors:
+            if self._notices.is_news(grade.error or ""):
+                self._warn(f"{failed}: {grade.error}. It {effect} in {error_key(self.spec)}.")
+                log.warning("%s:\n%s", failed, in_full(grade, completion))
 
 
 class RuleRewards:
@@ -100,7 +109,7 @@ class RuleRewards:
     ) -> None:
         job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps, has_environments)
         self._rules = [
-            _Rule(spec, f"spec.rewards[{index}]", job, row, warn)
+            _Rule(spec, f"spec.rewards[{index}]", job, row if row and row.takes(spec.key) else None, warn)
             for index, spec in enumerate(specs)
             if spec.type != "model"
         ]
@@ -108,20 +117,22 @@ class RuleRewards:
     async def score(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, float | None]]:
         """Each sample's rewards by name. Names with a slash are for the log: KEY/error, and a reward's own numbers."""
         grades = await self.grades(row, samples)
-        for rule in self._rules:
-            rule.account(row, [sample[rule.spec.key] for sample in grades])
+        for rule in self._rules_of(row):
+            rule.account(row, samples, [sample[rule.spec.key] for sample in grades])
         return [self.flatten(sample) for sample in grades]
 
     async def grades(self, row: Row, samples: Sequence[Sample]) -> list[dict[str, Grade]]:
         """The same with the errors' causes, which are left to the caller to report."""
-        found = await asyncio.gather(*(rule.score(row, samples) for rule in self._rules))
-        by_key = {rule.spec.key: grades for rule, grades in zip(self._rules, found, strict=True)}
+        rules = self._rules_of(row)
+        found = await asyncio.gather(*(rule.score(row, samples) for rule in rules))
+        by_key = {rule.spec.key: grades for rule, grades in zip(rules, found, strict=True)}
         return [{key: grades[index] for key, grades in by_key.items()} for index in range(len(samples))]
 
     def flatten(self, grades: dict[str, Grade]) -> dict[str, float | None]:
         rewards: dict[str, float | None] = {}
         for rule in self._rules:
-            grade = grades[rule.spec.key]
+            if (grade := grades.get(rule.spec.key)) is None:
+                continue
             rewards[rule.spec.key] = grade.score
             rewards |= {f"{rule.spec.key}/{name}": value for name, value in grade.details.items()}
             rewards[error_key(rule.spec)] = float(grade.error is not None)
@@ -137,6 +148,9 @@ class RuleRewards:
     def close(self) -> None:
         for rule in self._rules:
             rule.scorer.close()
+
+    def _rules_of(self, row: Row) -> list[_Rule]:
+        return [rule for rule in self._rules if row.takes(rule.spec.key)]
 
 
 def check_rewards(specs: Sequence[RewardSpec], row: Row | None = None, has_environments: bool = False) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -42,11 +41,10 @@ class SharedRollouts:
 
     def take(self, step: int) -> list[Group]:
         config = self._config
-        epoch, rows = config.schedule.rows(self._batches_taken)
+        draws, algorithm = config.schedule.draws(self._batches_taken), config.spec.algorithm
         self._batches_taken += 1
-        example = partial(config.schedule.example, epoch)
-        algorithm = config.spec.algorithm
-        return self._sample(rows, example, algorithm.samples_per_prompt, config.sampling, algorithm.routing_replay)
+        settings = algorithm.samples_per_prompt, config.sampling, algorithm.routing_replay
+        return self._sample(range(len(draws)), lambda place: config.schedule.example(*draws[place]), *settings)
 
     def upcoming(self) -> list[Future[Group]]:
         return []

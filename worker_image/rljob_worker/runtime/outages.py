@@ -20,6 +20,10 @@ _FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 1.0, 60.0
 _BEAT_SECONDS = 0.25
 
 
+class Misconfigured(Exception):
+    """No outage: no request to this service can succeed."""
+
+
 @dataclass
 class _Waiter:
     reporter: Reporter

@@ -1,5 +1,6 @@
 """Imports what a manifest names as `module:attribute`. No torch here."""
 
+import asyncio
 import hashlib
 import importlib
 import importlib.util
@@ -14,6 +15,7 @@ from rljob_api.errors import UserError, suggest
 from rljob_worker.runtime.pinned_code import pin_imports, pin_later_imports, spec_of_file
 
 _WORKER_FOLDER = os.path.dirname(os.path.dirname(__file__))
+_MAX_TRACEBACK_LENGTH = 16000
 
 
 def load_attribute(reference: str, field: str) -> Any:
@@ -45,6 +47,14 @@ def describe_error(error: BaseException) -> str:
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     place = f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {str(error)[:500]}{place}"
+
+
+def own_traceback(error: BaseException) -> str:
+    """An exception's traceback from where it left our code."""
+    start = error.__traceback__
+    while start and start.tb_frame.f_code.co_filename.startswith((_WORKER_FOLDER, os.path.dirname(asyncio.__file__))):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start))[-_MAX_TRACEBACK_LENGTH:].rstrip()
 
 
 def _search(folder: str) -> None:

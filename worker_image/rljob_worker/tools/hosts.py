@@ -12,6 +12,7 @@ from typing import Any
 
 from rljob_api.errors import UserError
 from rljob_api.spec.agent import AgentSpec
+from rljob_worker.runtime import debugger
 from rljob_worker.runtime.channel import Channel, Link
 from rljob_worker.runtime.pinned_code import pin, pinned
 from rljob_worker.tools import nursery
@@ -66,6 +67,8 @@ class Host:
                 return await asyncio.wait_for(self._channel.receive(), seconds)
             if self._link.has_message():  # this loop may have been too busy to see it
                 return self._link.receive()
+            if debugger.was_used():
+                return await self._channel.receive()
         except EOFError:
             self._pid = None
             raise Lost("its process crashed") from None

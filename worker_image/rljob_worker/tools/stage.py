@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from rljob_api.errors import UserError
-from rljob_worker.runtime.user_code import describe_error
+from rljob_worker.runtime.user_code import describe_error, own_traceback
 from rljob_worker.tools.base import Broken, Environment, Program, Toolbox
 from rljob_worker.tools.episode import EndEpisode, EpisodeFacts, begin_episode
 from rljob_worker.tools.equipment import Equipment, Maker
@@ -145,6 +145,7 @@ def _not_the_models_fault(work: str) -> Iterator[None]:
     except Broken:
         raise
     except (Exception, SystemExit) as error:
+        _log.warning("%s raised:\n%s", work, own_traceback(error))
         raise Broken(f"{work} raised {describe_error(error)}") from None
 
 

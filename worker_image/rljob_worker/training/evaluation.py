@@ -3,10 +3,11 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from statistics import fmean, stdev
 
 from rljob_worker.core.records import Group
 from rljob_worker.data.loading import Dataset
@@ -28,6 +29,15 @@ _ROWS_WITH_THUMBNAILS = 64  # of each source
 def pass_at(k: int, samples: int, passed: int) -> float:
     """The chance that k of the samples, drawn without replacement, include one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _standard_error(lines: SampleLines) -> dict[str, float]:
+    """Of the mean reward. It goes by rows, since the samples of one row are alike."""
+    by_row: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for line in (line for line in lines if line["reward"] is not None):
+        by_row[line["source"], line["row"]].append(line["reward"])
+    means = list(map(fmean, by_row.values()))
+    return {"reward_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,7 @@ class RewardEvaluation(Evaluation):
     sampling: Sampling
     scoring: Scoring
     post_process: Hook
+    dealer: Dealer
     _started: deque[list[Future[Group]]] = field(default_factory=deque)  # for each chunk
 
     def start(self) -> None:
@@ -103,6 +114,7 @@ class RewardEvaluation(Evaluation):
     def finish(self, step: int) -> SampleLines:
         lines = super().finish(step)
         with self.context.stats.scope("eval"):
+            self.context.stats.set(_standard_error(lines))
             self.context.stats.set(self.post_process.metrics(step, copy.deepcopy(lines)))
         return lines
 
@@ -121,11 +133,22 @@ class RewardEvaluation(Evaluation):
         self._record(groups, self._samples)
         with self.context.stats.scope(source):
             self._record(groups, self._samples)
+        self._record_teacher_kl(step, source, groups)
         return [
             {**line, "answer": group.example.row.answer}
             for group in groups
             for line in self.scoring.lines(step, group, group.example.row.id < _ROWS_WITH_THUMBNAILS)
         ]
+
+    def _record_teacher_kl(self, step: int, source: str, groups: list[Group]) -> None:
+        """A collective. At another temperature, the samples would not be those of the policy that is trained."""
+        spec, stats = self.context.spec, self.context.stats
+        if spec.models.teacher and spec.evaluation.temperature in (None, spec.sampling.temperature):
+            batch, _ = self.dealer.tokens(groups, step + 1)
+            if len(batch):
+                kl = batch.per_token["sampled_logprobs"] - self.scoring.models.forward("teacher_inf", batch).logprobs
+                stats.mean("teacher_kl", kl)
+                stats.mean(f"{source}/teacher_kl", kl)
 
     def _passing_rewards(self, group: Group) -> list[float]:
         """What pass@k goes by, of each sample that has it. A reward that failed gives its errorScore."""
@@ -137,6 +160,8 @@ class RewardEvaluation(Evaluation):
 
     def _record(self, groups: list[Group], samples: int) -> None:
         self.scoring.record(groups)
+        if not self.context.spec.summed_rewards:
+            return
         threshold = self.context.spec.evaluation.pass_threshold
         scored = filter(None, map(self._passing_rewards, groups))
         counts = [(len(rewards), sum(reward >= threshold for reward in rewards)) for rewards in scored]

@@ -1,11 +1,16 @@
 """Turns a finished step into its one line of metrics, and sends that wherever it is read."""
 
+import json
 import math
 from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
 
 from rljob_worker.output.folder import OutputFolder
+from rljob_worker.output.lines import raw_lines_from
 from rljob_worker.training.context import Context
 from rljob_worker.training.feeds import SampleLines
+from rljob_worker.training.health import Health
 from rljob_worker.training.hooks import Hook
 from rljob_worker.training.trackers import Trackers
 
@@ -17,13 +22,15 @@ def as_json(metrics: dict[str, float]) -> Metrics:
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
 
-@dataclass(frozen=True)
+@dataclass
 class Journal:
     context: Context
     output: OutputFolder
     trackers: Trackers
     after_step: Hook
     data_counts: dict[str, int]
+    health: Health
+    earlier: Path | None  # metrics.jsonl, until the lines of earlier attempts have been shown to `health`
 
     def write(self, step: int, metrics: Metrics, samples: SampleLines, evaluated: SampleLines) -> None:
         line: Metrics = {"step": step, **metrics}
@@ -36,10 +43,18 @@ class Journal:
             samples = evaluated
         elif evaluated:
             self.output.write_lines(f"evaluation/step-{step}.jsonl", evaluated)
+        if self.context.ranks.is_first:
+            self._watch(line)
         self.output.log_step(line, samples)
         numbers = {name: value for name, value in line.items() if value is not None and name != "step"}
         self.context.reporter.step(step, self.context.total_steps, numbers)
         self.trackers.log(step, numbers)
+
+    def _watch(self, line: Metrics) -> None:
+        earlier, self.earlier = raw_lines_from(self.earlier, 0) if self.earlier else (), None
+        for each in chain(map(json.loads, earlier), [line]):
+            for warning in self.health.warnings({name: value for name, value in each.items() if value is not None}):
+                self.context.reporter.warn(warning)
 
 
 def _step_times(metrics: Metrics) -> Metrics:

@@ -59,8 +59,8 @@ class Loop:
         stats = self.context.stats
         with profiled(self.context, self.output, step), stats.timed("train"):
             stats.set(self.before_step.metrics(step, step))
-            batch, samples = self.feed.take(step)
-            self.trainer.train(step, batch)
+            advantages = self.trainer.train(step, self.feed.take(step))
+            samples = self.feed.lines(step, advantages)
         self.step = step
         self.backlog.add(step, as_json(stats.collect()), samples)
 

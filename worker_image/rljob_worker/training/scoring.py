@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 from rljob_api.images import MAX_THUMBNAIL_BYTES
@@ -33,6 +34,7 @@ def episode_fields(episode: Episode) -> dict[str, Any]:
 class Scoring:
     context: Context
     models: Models
+    tokenizer: Any
 
     def add_model_rewards(self, groups: list[Group]) -> list[Group]:
         if not self.models.rewards:
@@ -51,28 +53,34 @@ class Scoring:
 
     def record(self, groups: Sequence[Group]) -> None:
         stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
-        lengths: list[float] = [sample.length for sample in samples]
-        stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
+        self.record_outcomes(groups)
+        record_episodes(stats, samples)
+        stats.total("completion_tokens", [sample.length for sample in samples])
+
+    def record_outcomes(self, groups: Sequence[Group]) -> None:
+        stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
+        if self._summed:
+            stats.mean("reward", [reward for group in groups for reward in self.rewards(group)])
         stats.mean("unscored_share", [self._total(sample) is None for sample in samples])
         for name in sorted({name for sample in samples for name in sample.rewards}):
             values = [sample.rewards.get(name) for sample in samples if not sample.broken]
             stats.mean(f"reward/{name}", [value for value in values if value is not None])
-        record_episodes(stats, samples)
-        stats.total("completion_tokens", lengths)
-        stats.mean("completion_length", lengths)
+        stats.mean("completion_length", [sample.length for sample in samples])
         stats.mean("truncated_share", [sample.truncated for sample in samples])
 
     def lines(self, step: int, group: Group, with_thumbnails: bool = True) -> list[dict[str, Any]]:
-        """The group's samples as lines of samples.jsonl. Only the first has thumbnails."""
+        """The group's samples as lines of samples.jsonl. Only the first has the rendered prompt and thumbnails."""
         row = group.example.row
         return [
             {
                 "step": step,
                 "prompt": row.prompt,
+                **({"rendered_prompt": self._rendered(group)} if index == 0 else {}),
                 "completion": sample.text,
-                "reward": self._total(sample),
+                "reward": self._total(sample) if self._summed else None,
                 "rewards": sample.rewards,
                 "truncated": sample.truncated,
+                "split": row.split,
                 "source": row.source,
                 "row": row.id,
                 "epoch": group.example.epoch,
@@ -83,6 +91,16 @@ class Scoring:
             }
             for index, sample in enumerate(group.samples)
         ]
+
+    def _rendered(self, group: Group) -> str:
+        """What the model was given before its first token. An image's run of placeholders stands once."""
+        ids = group.prompt_ids
+        for trace in group.samples[0].traces[:1] if group.samples[0].episode else ():  # with tools, and after reset
+            ids = trace.ids[: trace.loss_mask.argmax()].tolist()
+        if group.example.row.images:
+            special = set(self.tokenizer.get_added_vocab().values())
+            ids = [token for token, run in groupby(ids) for _ in ([token] if token in special else run)]
+        return str(self.tokenizer.decode(ids))
 
     @cached_property
     def _summed(self) -> list[RewardSpec]:

@@ -12,16 +12,18 @@ from rljob_worker.checkpoints.manager import Checkpoints
 from rljob_worker.core.stats import Stats
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.encoding import FORMAT_KEY
-from rljob_worker.data.schedule import Schedule
+from rljob_worker.data.retirement import create_schedule
 from rljob_worker.data.sharing import load_shared_data
 from rljob_worker.modeling.loading import context_length, load_config, load_tokenizer
 from rljob_worker.output.folder import OutputFolder
+from rljob_worker.output.lines import METRICS, live_folder
 from rljob_worker.output.origin import Origin, public_spec
 from rljob_worker.replicas.embeddings import check_embeddings
 from rljob_worker.replicas.end_tokens import taught_end_tokens
 from rljob_worker.replicas.export import Exporter, actor_blueprint
 from rljob_worker.replicas.models import Models
 from rljob_worker.replicas.sources import ModelSources
+from rljob_worker.replicas.teacher import check_teacher
 from rljob_worker.rewards.rules import check_rewards
 from rljob_worker.rollouts.base import RolloutsConfig
 from rljob_worker.rollouts.create import create_rollouts, sampling_of
@@ -37,6 +39,7 @@ from rljob_worker.training.context import Context
 from rljob_worker.training.dealer import Dealer
 from rljob_worker.training.evaluation import Evaluation, LossEvaluation, RewardEvaluation
 from rljob_worker.training.feeds import DataFeed, Feed, SampleFeed
+from rljob_worker.training.health import Health
 from rljob_worker.training.hooks import Hooks
 from rljob_worker.training.journal import Journal
 from rljob_worker.training.loop import Loop
@@ -63,8 +66,9 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
 
         context_tokens = context_length(load_config(folder, actor.trust_remote_code))
         data = load_shared_data(spec, tokenizer, context_tokens, ranks, reporter)
+        check_teacher(spec, sources, tokenizer, ranks, reporter)
         check_embeddings(plan, sources, tokenizer, data, ranks, reporter)
-        schedule = Schedule(data.train, spec)
+        schedule = create_schedule(data.train, spec)
         code = code_identity(code_files(spec))
         check_rewards(spec.rewards, data.first_row, bool(spec.agent and spec.agent.environments))
         sampling = sampling_of(spec, folder, tokenizer)
@@ -93,10 +97,10 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             own = folder, sampling, rules, schedule, models.actor, data.has_images
             config = RolloutsConfig(spec, plan.generation, assignment, ranks, reporter, *own)
             rollouts = stack.enter_context(closing(create_rollouts(config)))
-            scoring = Scoring(context, models)
+            scoring = Scoring(context, models, tokenizer)
             replay = Replay(spec.replay, hooks.select, schedule, spec.seed) if spec.replay else None
-            feed = SampleFeed(context, rollouts, scoring, replay, dealer)
-            evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process)
+            feed = SampleFeed(context, rollouts, scoring, replay, dealer, schedule)
+            evaluation = RewardEvaluation(context, data.eval, rollouts, sampling, scoring, hooks.post_process, dealer)
 
         shipping = None
         if spec.algorithm.trains:
@@ -117,7 +121,10 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
             )
             shipping = Shipping(context, output, sources, models.actor, exporter, origin, lineage)
 
-        journal = Journal(context, output, trackers, hooks.after_step, data.counts)
+        health = Health(spec, is_chat=bool(tokenizer.chat_template and spec.data.apply_chat_template))
+        journal = Journal(
+            context, output, trackers, hooks.after_step, data.counts, health, live_folder(assignment) / METRICS
+        )
         checkpoints = stack.enter_context(closing(Checkpoints(spec, output, ranks, reporter, data.train.fingerprint)))
         best = Best(context)
         parts = context, feed, trainer, Backlog(context, evaluation, journal, best), hooks.before_step, models.trained

@@ -11,6 +11,7 @@ from rljob_api.allocation import Call
 from rljob_api.errors import UserError
 from rljob_worker.algorithms.base import Algorithm, Update
 from rljob_worker.algorithms.create import blamed_on_its_author
+from rljob_worker.algorithms.terms import mean_advantages
 from rljob_worker.core.batch import Batch
 from rljob_worker.core.stats import Stats
 from rljob_worker.modeling.outputs import LOGPROBS_ONLY, Outputs, Wants
@@ -19,7 +20,6 @@ from rljob_worker.training.context import Context
 from rljob_worker.training.learning_rate import learning_rate
 from rljob_worker.training.throughput import peak_operations
 
-IDLE_STEPS_BEFORE_WARNING = 3
 NON_FINITE_STEPS_BEFORE_FAILURE = 10
 
 
@@ -41,7 +41,6 @@ class _TimedModels:
 @dataclass
 class _Skips:
     steps: int = 0
-    idle_streak: int = 0
     non_finite_streak: int = 0
 
 
@@ -51,26 +50,28 @@ class Trainer:
         self._timed = _TimedModels(context.stats, models)
         self._skips = _Skips()
 
-    def train(self, step: int, batch: Batch) -> None:
+    def train(self, step: int, batch: Batch) -> dict[int, float]:
+        """Returns the advantage of each episode that has one."""
         stats = self._context.stats
         # These stand when no update is made.
         stats.set({"loss": 0.0, "grad_norm": 0.0, "learning_rate": self._rate("actor", step)})
         stats.set({"tokens": int(batch.lengths.sum()), "updates": 0, "non_finite_updates": 0})
         updated: dict[str, bool] = {}
         with blamed_on_its_author(type(self._algorithm)):
+            batch = self._prepared(step, batch)
             for update in self._updates(step, batch):
                 updated[update.model] = self._apply(step, update) or updated.get(update.model, False)
         self._skips.steps += not any(updated.values())
         stats.set({"skipped_steps": self._skips.steps})
-        self._watch_for_idleness(not updated or _all_rewards_equal(batch))
         if updated:
             self._watch_for_overflow(step, not all(updated.values()))
+        return mean_advantages(batch)
 
     def held_out_losses(self, step: int, batch: Batch) -> list[tuple[float, int]]:
         """The actor's losses without an update, each with the number of pairs or tokens that it is the mean of."""
         losses, state = [], copy.deepcopy(self._algorithm.state())
         with blamed_on_its_author(type(self._algorithm)):
-            for update in self._updates(step, batch):
+            for update in self._updates(step, self._prepared(step, batch)):
                 if update.model == "actor":
                     part = update.batch
                     with self._context.stats.timed(update.call):
@@ -85,19 +86,22 @@ class Trainer:
         return {"skips": vars(self._skips).copy(), "algorithm": self._algorithm.state()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self._skips = _Skips(**state["skips"])
+        self._skips = _Skips(state["skips"]["steps"], state["skips"]["non_finite_streak"])
         self._algorithm.load_state(state["algorithm"])
 
-    def _updates(self, step: int, batch: Batch) -> Iterator[Update]:
+    def _prepared(self, step: int, batch: Batch) -> Batch:
         if not len(batch):
-            return
+            return batch
         self._context.seed_generators(step, "prepare")
         with self._context.stats.timed("prepare"):
             batch = self._algorithm.prepare(batch, self._timed)
         if not isinstance(batch, Batch):
             raise UserError(f"spec.algorithm.name: its `prepare` must return the batch, but returned {batch!r:.80}.")
+        return batch
+
+    def _updates(self, step: int, batch: Batch) -> Iterator[Update]:
         self._context.seed_generators(step, "updates")
-        yield from (update for update in self._algorithm.updates(batch) if len(update.batch))
+        yield from (update for update in (self._algorithm.updates(batch) if len(batch) else ()) if len(update.batch))
 
     def _apply(self, step: int, update: Update) -> bool:
         stats, rate = self._context.stats, self._rate(update.model, step)
@@ -121,14 +125,6 @@ class Trainer:
     def _rate(self, model: Literal["actor", "critic"], step: int) -> float:
         return learning_rate(self._context.spec.models.resolved(model).optimizer, step, self._context.total_steps)
 
-    def _watch_for_idleness(self, idle: bool) -> None:
-        self._skips.idle_streak = self._skips.idle_streak + 1 if idle else 0
-        if self._skips.idle_streak == IDLE_STEPS_BEFORE_WARNING:
-            self._context.reporter.warn(
-                f"{IDLE_STEPS_BEFORE_WARNING} steps in a row had nothing to learn from: each prompt's samples got "
-                "equal rewards, or all were masked. Check the rewards with `rljob score`, and samples.jsonl."
-            )
-
     def _watch_for_overflow(self, step: int, overflowed: bool) -> None:
         streak = self._skips.non_finite_streak = self._skips.non_finite_streak + 1 if overflowed else 0
         if streak >= min(NON_FINITE_STEPS_BEFORE_FAILURE, self._context.total_steps):
@@ -139,9 +135,3 @@ class Trainer:
             )
         if streak == 1:
             self._context.reporter.warn(f"The gradient of step {step} was not finite, so its update was skipped.")
-
-
-def _all_rewards_equal(batch: Batch) -> bool:
-    """A KL or entropy term still makes updates then, which would hide a reward that is broken."""
-    rewards = batch.per_sequence.get("reward")
-    return rewards is not None and len(rewards) > 1 and bool(rewards.min() == rewards.max())

@@ -123,7 +123,7 @@ class Agent:
                 raise
             problem = f"it took over {self._spec.timeout_seconds:g} s (agent.timeoutSeconds)"
         finally:
-            play.clock.running = False
+            play.clock.end()
         if not dialogue.turns:
             full = "its prompt, with the tools, leaves no room in agent.maxTokens or the model's context"
             problem = problem or (full if play.ending == "maxTokens" else "it never called the model")

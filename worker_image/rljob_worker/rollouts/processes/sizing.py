@@ -3,8 +3,8 @@
 import math
 
 from rljob_api.spec import RLJobSpec
+from rljob_api.spec.endpoint import CONCURRENT_REQUESTS
 from rljob_api.spec.rewards import RewardSpec
-from rljob_worker.rewards.pool import CONCURRENT_REQUESTS
 
 # One process is given about this much of what is under way at once. It takes a few seconds of a core to get through.
 _SAMPLES_EACH = 1024
@@ -31,4 +31,4 @@ def rewards_of_process(spec: RLJobSpec, index: int, count: int) -> list[RewardSp
 
 
 def _concurrency(reward: RewardSpec) -> int | None:
-    return reward.concurrency or (CONCURRENT_REQUESTS if reward.type == "http" else None)
+    return reward.concurrency or (CONCURRENT_REQUESTS if reward.url else None)
