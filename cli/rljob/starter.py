@@ -28,10 +28,10 @@ spec:
   allocation: d1m1p1
   models:
     actor:
-      path: distilbert/distilgpt2 # a hub name or a folder; `fromJob: NAME` takes another job's result$optimizer
+      path: distilbert/distilgpt2 # a hub name or a folder; `fromJob: NAME` takes another job's result$optimizer$teacher
   data:
     $part:
-      - path: rows.jsonl # a file, a URL or a hub name such as openai/gsm8k$training$sampling
+      - path: rows.jsonl # a file, a URL or a hub name such as openai/gsm8k$training$rewards$sampling
   files: ["$name-files"] # ConfigMaps laid out in the working directory
   # accelerator: nvidia.com/gpu # or cpu; left out, the cluster's default, or what this machine has
   # envFrom: [{secretRef: {name: hf-token}}] # for gated models
@@ -55,10 +55,14 @@ _TRAINING = """
   checkpoint: {everySteps: 5, keep: 2} # a restart goes on from the newest
   forgiveFailuresAfterCheckpoint: true # so backoffLimit (3) ends only a job that keeps failing at the same place"""
 _SERVERS = "\n  # With vllm.d4m1p1+d4m1p1, four vLLM servers generate while four more devices train."
-_SAMPLING = """
+_TEACHER = """
+    teacher: # it must have the actor's tokenizer
+      path: openai-community/gpt2 # or `url` and `model`, for one that vLLM or SGLang serves"""
+_REWARDS = """
   rewards: # their weighted sum is the reward
     - {type: python, function: "my_rewards:praise"}
-    # - {type: math} # checks the final answer against the row's `answer` column
+    # - {type: math} # checks the final answer against the row's `answer` column"""
+_SAMPLING = """
   sampling: {maxNewTokens: 16, temperature: 1.0}"""
 _REWARD = '''\
 WORDS = ("good", "great", "best", "love", "fun", "well", "very")
@@ -103,6 +107,10 @@ STARTERS = {
         "Online DPO: sample completions of each prompt, and prefer the best to the worst.",
         ("samplesPerPrompt: 4", _BETA),
     ),
+    "distill": _Starter(
+        "On-policy distillation: sample completions, and move toward the tokens that a teacher finds likelier.",
+        ("samplesPerPrompt: 4",),
+    ),
     "sft": _Starter("Supervised fine-tuning: learn to write each row's completion.", (), ("prompt", "completion")),
     "dpo": _Starter("DPO: learn to prefer each row's chosen completion to its rejected one.", (_BETA,), _PAIRS),
     "rewardModel": _Starter("A reward model: learn to score chosen completions above rejected ones.", (), _PAIRS),
@@ -124,8 +132,9 @@ def starter_manifest(algorithm: str, name: str | None = None) -> str:
         )
     starter = STARTERS[algorithm]
     samples, trains = starter.columns == ("prompt",), algorithm != "eval"
+    rewarded = samples and algorithm != "distill"
     rows = "".join(json.dumps(dict(zip(starter.columns, review, strict=False))) + "\n" for review in _REVIEWS)
-    files = {"rows.jsonl": rows} | ({"my_rewards.py": _REWARD} if samples else {})
+    files = {"rows.jsonl": rows} | ({"my_rewards.py": _REWARD} if rewarded else {})
     return _MANIFEST.substitute(
         about=starter.about,
         name=name,
@@ -135,6 +144,8 @@ def starter_manifest(algorithm: str, name: str | None = None) -> str:
         optimizer=_OPTIMIZER if trains else "",
         part="train" if trains else "eval",
         training=_TRAINING if trains else "",
+        teacher=_TEACHER if algorithm == "distill" else "",
+        rewards=_REWARDS if rewarded else "",
         sampling=_SAMPLING if samples else "",
         files="".join(f"  {key}: |\n{indent(text, '    ')}" for key, text in files.items()),
     )

@@ -28,7 +28,8 @@ def test_there_is_a_starter_for_every_algorithm():
 def test_each_starter_runs_with_a_tiny_model_in_place_of_the_hubs(algorithm, actor, tmp_path):
     (tmp_path / "starter.yaml").write_text(starter_manifest(algorithm))
     shorter = [] if algorithm == "eval" else ["steps=2"]
-    manifest = load_manifest(tmp_path / "starter.yaml", [f"models.actor.path={actor}", *shorter])
+    roles = ["actor", "teacher"] if algorithm == "distill" else ["actor"]
+    manifest = load_manifest(tmp_path / "starter.yaml", [*(f"models.{role}.path={actor}" for role in roles), *shorter])
     result = run_job(manifest.only_job().spec.as_written(), tmp_path, others=manifest.others)
     assert ("eval/pass@4" if algorithm == "eval" else "loss") in result.metrics[-1]
 

@@ -10,7 +10,7 @@ from rljob_api.errors import UserError
 
 def init(
     algorithm: Annotated[
-        str, typer.Argument(metavar="ALGORITHM", help="grpo, ppo, onlineDpo, sft, dpo, rewardModel or eval.")
+        str, typer.Argument(metavar="ALGORITHM", help="grpo, ppo, onlineDpo, distill, sft, dpo, rewardModel or eval.")
     ],
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A new file. Left out: print it.")] = None,
     name: Annotated[str | None, typer.Option("--name", help="The job's name.")] = None,
