@@ -68,7 +68,7 @@ def test_plan_and_run_refuse_what_job_and_name_cannot_mean(folder):
         )
 
     assert len(command("plan", "--json", "--job=last").stdout.splitlines()) == 1
-    assert len(command("sweep", "--set=last:seed=1,2", "--dry-run").stdout.splitlines()) == 4
+    assert len(command("sweep", "--set=last:seed=1,2", "--dry-run").stdout.split("\n\n")[1].splitlines()) == 3
     for words, error in [
         (["plan", "--job=lost"], "Did you mean `last`"),
         (["run", "--name=new"], "Choose one of them with --job"),
@@ -129,7 +129,9 @@ def test_runs_of_a_chain_wait_for_their_source_and_fail_with_it(folder, capsys):
     sweep = make_sweep(write_manifest(folder, *CHAIN), ["first:hooks.beforeStep=broken:before_step,puppet:before_step"])
     with pytest.raises(UserError, match="2 of the 4 runs failed"):
         sweep_here(sweep, None, 4, starter=ForkedWorker)
-    assert f"{sweep.jobs[2].name}: DependencyFailed" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"{sweep.jobs[2].name}: DependencyFailed" in printed
+    assert printed.count("NAME ") == 2 and printed.endswith("sweep=last-sweep&stage=last\n")
     assert (folder / "outputs/last-sweep" / sweep.jobs[3].name / "model/config.json").exists()
 
 

@@ -35,11 +35,9 @@ def sweep_in_cluster(
         raise
     manifests = {name: job.manifest for name, job in cluster.jobs.items()}
     rows = [
-        Row.of(job, manifests.get(job.name), client.source, schedule.errors.get(job.name))
-        for job in sweep.jobs
-        if job in sweep.compared or job.name in schedule.errors
+        Row.of(job, manifests.get(job.name), client.source, schedule.errors.get(job.name)) for job in sweep.compared
     ]
-    finish(rows, metric, link_to(shlex.join(flags), [("sweep", sweep.name), ("namespace", cluster.namespace)]))
+    finish(rows, metric, link_to(shlex.join(flags), [*sweep.query, ("namespace", cluster.namespace)]))
 
 
 class _Cluster:

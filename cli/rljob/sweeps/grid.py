@@ -18,7 +18,7 @@ from rljob_api.plan import make_plan
 from rljob_api.spec import RLJob
 from rljob_api.spec.job import MAX_NAME_LENGTH, NAME_PATTERN
 from rljob_api.validation import parse_job
-from rljob_operator.jobs.differences import SWEEP_LABEL, SWEPT_ANNOTATION
+from rljob_operator.jobs.differences import STAGE_LABEL, SWEEP_LABEL, SWEPT_ANNOTATION
 
 MAX_RUNS = 256
 
@@ -45,6 +45,12 @@ class Sweep:
     def compared(self) -> list[RLJob]:
         """Without the jobs that all runs start from."""
         return [job for job in self.jobs if job.metadata.labels.get(SWEEP_LABEL) == self.name]
+
+    @property
+    def query(self) -> list[tuple[str, str]]:
+        """Of the dashboard's comparison: the runs of a chain's last job."""
+        stage = self.compared[-1].metadata.labels.get(STAGE_LABEL)
+        return [("sweep", self.name), *([("stage", stage)] if stage else [])]
 
 
 def split_values(text: str) -> list[str]:
@@ -148,6 +154,8 @@ class _Grid:
             document["spec"] = _from_jobs(document["spec"], {key: self._name(key, chosen) for key in sources})
             document = _named(document, self._name(job.name, chosen))
             document["metadata"]["labels"] = job.metadata.labels | {SWEEP_LABEL: self.name}
+            if sum(map(bool, self.concerns.values())) > 1:
+                document["metadata"]["labels"][STAGE_LABEL] = job.name
             if hidden:
                 document["metadata"]["annotations"] = job.metadata.annotations | {SWEPT_ANNOTATION: json.dumps(hidden)}
             try:

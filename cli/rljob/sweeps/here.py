@@ -24,7 +24,7 @@ from rljob.terminal import printable
 from rljob_api.errors import UserError
 from rljob_api.plan import make_plan
 from rljob_api.spec import RLJob
-from rljob_api.status import JobStatus, Phase
+from rljob_api.status import JobStatus
 
 
 def sweep_here(
@@ -53,10 +53,9 @@ def sweep_here(
     found = {job["folder"]: job for job, _ in source.jobs([])[0]}
     rows = [
         Row.of(job, found.get(str(homes[job.name].resolve())), source, schedule.errors.get(job.name))
-        for job in sweep.jobs
-        if job in sweep.compared or job.name in schedule.errors
+        for job in sweep.compared
     ]
-    finish(rows, metric, link_to(shlex.quote(short_path(root)), [("sweep", sweep.name)]))
+    finish(rows, metric, link_to(shlex.quote(short_path(root)), sweep.query))
 
 
 class _Machine:
@@ -76,9 +75,6 @@ class _Machine:
 
     def start(self, job: RLJob) -> None:
         placed, devices = self.placed[job.name], self._devices[job.name]
-        for name in placed.job_outputs.keys() & self.placed.keys():
-            if name not in self._runs or self._runs[name].status.phase is not Phase.SUCCEEDED:
-                raise UserError(f"fromJob names the job {name}, which failed.", "DependencyFailed")
         # A run takes the machine's first GPUs, so its own stand in for those.
         own = dict(zip(devices.gpus, self._free_gpus(devices)[: devices.needed], strict=False))
 

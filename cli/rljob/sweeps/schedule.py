@@ -37,6 +37,7 @@ class Schedule:
     parallel: int
     errors: dict[str, UserError] = field(default_factory=dict)  # of runs that could not be started or followed
     _active: list[RLJob] = field(default_factory=list)
+    _failed: dict[str, str] = field(default_factory=dict)  # each one's cause
     _told: dict[str, tuple[object, int, float]] = field(default_factory=dict)
 
     def run(self, interruptions: Callable[[], int]) -> None:
@@ -63,6 +64,9 @@ class Schedule:
         try:
             if starts:
                 self._active.append(job)
+                for name in self._failed.keys() & sources_of(job):
+                    message = f"fromJob names the job {name}, which failed. {self._failed[name]}"
+                    raise UserError(message, "DependencyFailed")
                 self.site.start(job)
             status, over = self.site.poll(job)
         except UserError as error:
@@ -70,6 +74,8 @@ class Schedule:
             status = JobStatus(phase=Phase.FAILED, reason=error.reason, message=str(error))
         if over:
             self._active.remove(job)
+        if over and status.phase is Phase.FAILED:
+            self._failed[job.name] = f"{status.reason}: {status.message}"
         self._tell(job.name, status)
 
     def _tell(self, name: str, status: JobStatus) -> None:

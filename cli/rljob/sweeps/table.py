@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 from urllib.parse import urlencode
 
@@ -12,7 +13,7 @@ from rljob.terminal import headline_names, printable, table
 from rljob_api.errors import UserError, suggest
 from rljob_api.spec import RLJob
 from rljob_api.status import Phase
-from rljob_operator.jobs.differences import differences
+from rljob_operator.jobs.differences import differences, stage_of, sweep_of
 from rljob_operator.jobs.history import Json
 from rljob_operator.jobs.source import Source
 from rljob_operator.jobs.summary import summarize
@@ -50,6 +51,12 @@ class Row:
 
 
 def comparison(rows: Sequence[Row], metric: str | None) -> str:
+    """A table, or for a sweep of a chain, one for each of its jobs."""
+    stages = dict.fromkeys(stage_of(row.job) for row in rows)
+    return "\n\n".join(_ranking([row for row in rows if stage_of(row.job) == stage], metric) for stage in stages)
+
+
+def _ranking(rows: Sequence[Row], metric: str | None) -> str:
     """The best first, and failed runs last, with their causes below."""
     logged = dict.fromkeys(name for row in rows for name in row.metrics)
     notes = []
@@ -92,9 +99,12 @@ def finish(rows: Sequence[Row], metric: str | None, link: str) -> None:
 
 def listing(jobs: Sequence[RLJob]) -> str:
     """Of jobs that have yet to run."""
-    settings = differences([job.as_written() for job in jobs])
-    lines = [[job.name, *map(_cell, own.values())] for job, own in zip(jobs, settings, strict=True)]
-    return printable("\n".join(table([["NAME", *settings[0]], *lines])))
+    tables = []
+    for _, group in groupby((job.as_written() for job in jobs), lambda job: (sweep_of(job), stage_of(job))):
+        settings = differences(runs := list(group))
+        lines = [[job["metadata"]["name"], *map(_cell, own.values())] for job, own in zip(runs, settings, strict=True)]
+        tables.append("\n".join(table([["NAME", *settings[0]], *lines])))
+    return printable("\n\n".join(tables))
 
 
 def _cell(text: str) -> str:

@@ -12,7 +12,7 @@ import yaml
 from rljob_api.status import Edit
 from rljob_operator.dashboard.sample_search import Search
 from rljob_operator.dashboard.step_time import step_time
-from rljob_operator.jobs.differences import differences, sweep_of
+from rljob_operator.jobs.differences import differences, stage_of, sweep_of
 from rljob_operator.jobs.history import Json
 from rljob_operator.jobs.source import Source
 from rljob_operator.jobs.standing import blamed_worker
@@ -42,11 +42,14 @@ class Call:
 def _jobs(call: Call) -> Json:
     named = [name for name in call.values.get("namespaces", "").split(",") if name]
     jobs, namespaces = call.source.jobs(named)
-    summaries = [summarize(job, glance) | {"sweep": sweep_of(job), "settings": {}} for job, glance in jobs]
+    summaries = [
+        summarize(job, glance) | {"sweep": sweep_of(job), "stage": stage_of(job), "settings": {}}
+        for job, glance in jobs
+    ]
     sweeps = defaultdict(list)
     for index, summary in enumerate(summaries):
         if summary["sweep"]:
-            sweeps[summary["namespace"], summary["sweep"]].append(index)
+            sweeps[summary["namespace"], summary["sweep"], summary["stage"]].append(index)
     for runs in sweeps.values():
         for index, settings in zip(runs, differences([jobs[index][0] for index in runs]), strict=True):
             summaries[index]["settings"] = settings

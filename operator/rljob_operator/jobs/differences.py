@@ -12,6 +12,8 @@ from rljob_api.spec.job import GROUP
 from rljob_api.validation import parse_spec
 
 SWEEP_LABEL = f"{GROUP}/sweep"
+# In a sweep of several of a chain's jobs, the one that this is a run of. Only runs of the same one are compared.
+STAGE_LABEL = f"{GROUP}/sweep-stage"
 # JSON, by path: swept values that the job's own spec does not show, such as those of the job that it starts from.
 SWEPT_ANNOTATION = f"{GROUP}/swept"
 
@@ -23,6 +25,10 @@ _MAX_VALUE_LENGTH = 200
 
 def sweep_of(job: Mapping[str, Any]) -> str | None:
     return (job["metadata"].get("labels") or {}).get(SWEEP_LABEL)
+
+
+def stage_of(job: Mapping[str, Any]) -> str | None:
+    return (job["metadata"].get("labels") or {}).get(STAGE_LABEL)
 
 
 def differences(jobs: Sequence[Mapping[str, Any]]) -> list[dict[str, str]]:

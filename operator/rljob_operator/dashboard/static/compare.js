@@ -11,7 +11,7 @@ export const MAX_COMPARED = COLOURS;
 const [MAX_SETTINGS, MAX_IN_LABEL] = [8, 4];
 export const jobKey = (job) => `${job.namespace}/${job.name}`;
 export const compareLink = (keys) => `#/compare?${new URLSearchParams(keys.map((key) => ["job", key]))}`;
-export const sweepLink = ({ sweep, namespace }) => `#/compare?${new URLSearchParams({ sweep, namespace })}`;
+export const sweepLink = ({ sweep, stage, namespace }) => `#/compare?${new URLSearchParams({ sweep, ...(stage && { stage }), namespace })}`;
 
 /** A folder's namespace may hold slashes, and a name never does. */
 function idOf(key) {
@@ -39,10 +39,10 @@ function remove(key, keys) {
 export function ComparePage({ query }) {
   useTitle("Compare");
   const view = useView(query);
-  const [sweep, namespace] = [query.get("sweep"), query.get("namespace")];
-  const listed = useJobs([namespace, ...query.getAll("job").map((key) => idOf(key).namespace)].filter(Boolean));
+  const sweep = query.get("sweep");
+  const listed = useJobs([query.get("namespace"), ...query.getAll("job").map((key) => idOf(key).namespace)].filter(Boolean));
   const jobs = listed.data?.jobs ?? [];
-  const runs = jobs.filter((job) => sweep && job.sweep === sweep && (!namespace || job.namespace === namespace));
+  const runs = jobs.filter((job) => sweep && ["sweep", "stage", "namespace"].every((name) => !query.has(name) || job[name] === query.get(name)));
   const keys = chosenKeys(query, runs);
   const differences = usePoll(keys.length > 1 && `differences?${new URLSearchParams({ jobs: JSON.stringify(keys) })}`, 30000).data;
   const varied = [...new Set(Object.values(differences ?? {}).flatMap(Object.keys))];
