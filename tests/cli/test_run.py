@@ -41,7 +41,7 @@ def test_it_trains_shows_samples_and_then_says_that_it_has_finished(folder):
 
     first = rljob("run", path, cwd=elsewhere)
     again = rljob("run", path, cwd=elsewhere)
-    changed = rljob("run", path, "--set", "steps=3", cwd=elsewhere)
+    changed = rljob("run", path, "--set", "batchSize=2", cwd=elsewhere)
 
     assert (first.returncode, first.stderr) == (0, "")
     for text in ("step 1/2  reward", "step 2/2  reward", "Before training", "After training"):
@@ -52,7 +52,7 @@ def test_it_trains_shows_samples_and_then_says_that_it_has_finished(folder):
     assert again.returncode == 0
     assert "has already finished" in again.stdout
     assert changed.returncode == 2
-    assert "spec.steps (was 2)" in changed.stderr
+    assert "spec.batchSize (was 3)" in changed.stderr
     assert len(read_rows(elsewhere / "outputs/test/metrics.jsonl")) == 2
 
 

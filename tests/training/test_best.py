@@ -67,8 +67,10 @@ def test_other_weights_of_the_rewards_start_the_search_again(folder):
     spec = scripted(folder, keepBest="eval/reward") | {"steps": 4}
     stop_after(2, spec, folder)
     result = run_job(spec | {"rewards": [GRPO["rewards"][0] | {"weight": 0.01}]}, folder)
-    assert json.loads((result.folder / "job.json").read_text())["result"]["modelStep"] > 2
-    assert any("starts again after step 2" in warning for warning in result.status.warnings)
+    best = max(result.metrics[2:], key=lambda line: line["eval/reward"])
+    assert best["eval/reward"] < result.metrics[1]["eval/reward"]
+    assert json.loads((result.folder / "job.json").read_text())["result"]["modelStep"] == best["step"]
+    assert any("starts again at step 2" in warning for warning in result.status.warnings)
 
 
 @slow

@@ -210,13 +210,13 @@ def test_going_on_is_not_advised_after_the_rows_have_changed(folder, run):
     run(SFT | SHORT)
     assert "resumeFrom" in refusal(run, SFT | SHORT, overrides=["steps=3", "seed=1", "data.shuffle=false"])
     write_rows(folder / "rows.jsonl", read_rows(folder / "rows.jsonl") * 2)
-    message = refusal(run, SFT | SHORT, overrides=["steps=3"])
-    assert "spec.steps (was 2)" in message
+    assert "have changed since: spec.data.train." in refusal(run, SFT | SHORT, overrides=["steps=3"])
+    message = refusal(run, SFT | SHORT, overrides=["steps=3", "seed=1"])
     assert "cannot go on from a checkpoint: spec.data.train." in message
     assert "resumeFrom" not in message
 
 
-def test_the_advice_for_more_steps_works_when_it_is_followed(folder, run):
+def test_the_advice_to_fork_works_when_it_is_followed(folder, run):
     def follow(*overrides, output):
         flags = shlex.split(re.search("add: (.*)", refusal(run, SFT | SHORT, overrides=overrides, output=output))[1])
         assert flags[::2] == ["--output", "--set"]
@@ -227,8 +227,8 @@ def test_the_advice_for_more_steps_works_when_it_is_followed(folder, run):
     run(SFT | SHORT, output=output)
     for setting in ("steps=1", "batchSize=2", "models.actor.lora={}"):
         assert "resumeFrom" not in refusal(run, SFT | SHORT, overrides=[setting], output=output)
-    second, resume_from = follow("steps=3", output=output)
-    third, _ = follow(resume_from, "steps=4", output=second)
+    second, resume_from = follow("steps=3", "seed=1", output=output)
+    third, _ = follow(resume_from, "steps=4", "seed=2", output=second)
 
     lines = read_rows(Path(third, "metrics.jsonl"))
     assert [line["step"] for line in lines] == [1, 2, 3, 4]
@@ -236,14 +236,15 @@ def test_the_advice_for_more_steps_works_when_it_is_followed(folder, run):
 
     shutil.rmtree(output)
     run(SFT | {"steps": 1}, output=output)
-    assert "since: spec.resumeFrom." in refusal(run, SFT | SHORT, overrides=["steps=3", resume_from], output=second)
+    same = ["steps=3", "seed=1", resume_from]
+    assert "since: spec.resumeFrom." in refusal(run, SFT | SHORT, overrides=same, output=second)
 
 
 @slow
-def test_the_advice_for_more_steps_works_in_a_chain(folder, run):
+def test_the_advice_to_fork_works_in_a_chain(folder, run):
     first, second, _ = chain()
     run(first, second)
-    second["spec"]["steps"] = 2
+    second["spec"] |= {"steps": 2, "seed": 1}
     place, field = re.search(
         "move it to (.*), and give second this in the manifest: (.*)", refusal(run, first, second)
     ).groups()

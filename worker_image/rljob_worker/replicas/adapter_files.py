@@ -4,9 +4,11 @@ import json
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers.pytorch_utils import Conv1D
 
 from rljob_api.spec import RLJobSpec
 from rljob_worker.engines.base import Engine
@@ -25,8 +27,10 @@ def trained_pieces(engine: Engine) -> list[Piece]:
     return [own_piece(key.removeprefix("weight."), state[key], None) for key in state if key.startswith("weight.")]
 
 
-def write_adapters(target: Path | None, pieces: list[Piece], spec: RLJobSpec, origin: Origin, ranks: Ranks) -> None:
-    """A collective, in which only the first rank has a target."""
+def write_adapters(
+    target: Path | None, pieces: list[Piece], model: Any, spec: RLJobSpec, origin: Origin, ranks: Ranks
+) -> None:
+    """A collective, in which only the first rank has a target. `model` is the base, and may be empty."""
     collector = Collector(lambda: iter([pieces]), getattr(torch, spec.export.dtype), ranks, remembers=False)
     with tempfile.TemporaryDirectory(dir=target) if target else nullcontext() as shards:
         collector.write_whole(Path(shards) if shards else None)
@@ -37,6 +41,7 @@ def write_adapters(target: Path | None, pieces: list[Piece], spec: RLJobSpec, or
         save_file(named, target / "adapter_model.safetensors", metadata={"format": "pt"})
     lora = spec.models.actor.lora
     assert lora
+    layers = sorted(name.partition(".lora_A.")[0] for name in tensors if ".lora_A." in name)
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if spec.algorithm.name == "rewardModel" else "CAUSAL_LM",
@@ -44,7 +49,8 @@ def write_adapters(target: Path | None, pieces: list[Piece], spec: RLJobSpec, or
         "revision": origin.revision,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
-        "target_modules": sorted(name.partition(".lora_A.")[0] for name in tensors if ".lora_A." in name),
+        "target_modules": layers,
+        "fan_in_fan_out": isinstance(model.get_submodule(layers[0]), Conv1D),
         "modules_to_save": sorted({name.partition(".")[0] for name in tensors if ".lora_" not in name}) or None,
     }
     (target / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))

@@ -108,7 +108,7 @@ class Exporter:
 
     def write_adapters(self, target: Path | None, pieces: list[Piece], origin: Origin, card: str) -> None:
         """A collective like `write`."""
-        write_adapters(target, pieces, self._spec, origin, self._ranks)
+        write_adapters(target, pieces, self._model, self._spec, origin, self._ranks)
         if target:
             self._complete(target, card)
 

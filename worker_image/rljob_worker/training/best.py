@@ -68,7 +68,7 @@ class Best:
             self._standing = earlier
             self._end_if_out_of_patience(step)
             return
-        self._context.reporter.warn(f"The search for the best {now.metric} starts again after step {step}: {why}.")
+        self._context.reporter.warn(f"The search for the best {now.metric} starts again at step {step}: {why}.")
 
     def describe(self) -> str:
         """Once the result is of the best step."""

@@ -88,4 +88,4 @@ class Shipping:
                 with self.output.on_this_machine(MODEL) as folder:
                     address = wait_out(lambda: push_folder(folder, push, _PUSH, message))
                 log.info("pushed %s", address)
-        return f"It is at {address}"
+        return f"It is at {ranks.broadcast(address)}"
