@@ -10,6 +10,7 @@ from tests.algorithms.toy import toy_spec
 from tests.data.test_commands import write_job
 from tests.support.jobs import run_job, write_manifest
 from tests.support.manifests import rljob
+from tests.support.tiny import CHAT_TEMPLATE
 
 MINE = [{"type": "python", "function": "mine:f", "timeoutSeconds": 0.5}]
 STOPPING = """
@@ -69,6 +70,7 @@ def run(tmp_path_factory, actor):
         return [len(completions) + level[0] + trainer_state.global_step / 10] * len(completions)
     """
     spec = toy_spec(folder, actor, "grpo", code, steps=2, rewards=[{"type": "python", "function": "toy:flawed"}])
+    spec["data"]["chatTemplate"] = CHAT_TEMPLATE
     rows = [{"prompt": "long" * 200, "level": 0}, *({"prompt": "same", "level": 100 * n} for n in range(1, 5))]
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "held.jsonl").write_text('{"prompt": "other", "level": 900}\n')
@@ -124,9 +126,9 @@ class Room:
 def test_rljob_sample_stops_in_an_environment_and_in_a_reward(tmp_path, actor):
     room = {"type": "python", "factory": "toy:Room", "timeoutSeconds": 5}
     agent, rewards = {"environments": [room], "timeoutSeconds": 10}, [MINE[0] | {"function": "toy:f"}]
-    file = write_manifest(
-        tmp_path, toy_spec(tmp_path, actor, "grpo", ENVIRONMENT + STOPPING, agent=agent, rewards=rewards)
-    )
+    spec = toy_spec(tmp_path, actor, "grpo", ENVIRONMENT + STOPPING, agent=agent, rewards=rewards)
+    spec["data"]["chatTemplate"] = CHAT_TEMPLATE
+    file = write_manifest(tmp_path, spec)
     commands = f"!import time; time.sleep(11)\n!reward = 20\nc\n{LINGER}!size = 3\nc\n"
     result = rljob("sample", file, "--rows", 1, "--json", input=commands)
     assert [line["reward"] for line in printed(result)] == [23], result.stderr

@@ -1,9 +1,10 @@
 """What a judge is told about some completions, and how its verdict on them is read.
 
 A completion is written by the model that is being rewarded, so it may try to pass for instructions or for a verdict.
-It travels as a JSON string, which it cannot close. The verdict's keys hold a digest of it, which it cannot contain.
+It travels as a JSON string, which it cannot close. The verdict's keys hold a mark that occurs nowhere in it.
 """
 
+import itertools
 import json
 import re
 from typing import Any
@@ -27,8 +28,10 @@ class Case:
         names = [f"completion_{place}" for place in range(1, len(completions) + 1)] if self._ranks else ["completion"]
         written = json.dumps(material | dict(zip(names, completions, strict=True)), ensure_ascii=False, indent=1)
         self.material = _STARTS_A_CONTROL_TOKEN.sub(lambda found: f"\\u{ord(found[0]):04x}", written)
-        digest = f"{derive_seed(self.material) % (1 << 48):012x}"
-        self._keys = {name.replace("completion", f"{spec.mode}_{digest}"): name for name in names}
+        # Nearly always the first, so that a server compiles one schema and not one for each request.
+        marks = (f"{derive_seed(f'{spec.rubric}', attempt) % (1 << 32):08x}" for attempt in itertools.count())
+        mark = next(each for each in marks if each not in self.material)
+        self._keys = {name.replace("completion", f"{spec.mode}_{mark}"): name for name in names}
         self._range = range(1, len(names) + 1) if self._ranks else range(TOP_SCORE + 1)
 
     @property

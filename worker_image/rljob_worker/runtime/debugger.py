@@ -16,6 +16,7 @@ from typing import Any
 
 _ADDRESS_VARIABLE = "RLJOB_DEBUGGER"
 _QUIT = b"q"
+_QUIT_SIGNAL = signal.SIGUSR1  # a command in the background ignores SIGINT
 _used = threading.Event()
 
 
@@ -30,6 +31,7 @@ def lending_the_terminal() -> Iterator[None]:
         address = os.environ[_ADDRESS_VARIABLE] = os.path.join(folder, "debugger")
         if os.environ.get("PYTHONBREAKPOINT") != "0":
             os.environ["PYTHONBREAKPOINT"] = f"{__name__}.{set_trace.__name__}"
+        signal.signal(_QUIT_SIGNAL, signal.default_int_handler)
         with socket.create_server(address, family=socket.AF_UNIX, backlog=4096) as listener:
             threading.Thread(target=_lend, args=[listener], daemon=True).start()
             yield
@@ -43,7 +45,7 @@ def _lend(listener: socket.socket) -> None:
                 with suppress(ConnectionError):
                     socket.send_fds(borrower, [b"."], [0, 2])
                     if borrower.recv(1) == _QUIT:
-                        os.kill(os.getpid(), signal.SIGINT)
+                        os.kill(os.getpid(), _QUIT_SIGNAL)
                         return
 
 

@@ -42,7 +42,8 @@ class Endpoint:
 
     def __init__(self, spec: EndpointSpec, route: str, timeout: float, concurrency: int) -> None:
         self._spec, self._timeout, self._turns = spec, timeout, asyncio.Semaphore(concurrency)
-        self._url = f"{spec.url}".rstrip("/").removesuffix(route) + route if route else f"{spec.url}"
+        base, mark, query = f"{spec.url}".partition("?")
+        self._url = (base.rstrip("/").removesuffix(route) + route if route else base) + mark + query
 
     def token(self) -> str | None:
         if self._spec.token_env is None:
