@@ -1,6 +1,7 @@
 """The training settings that may change during a run. The CRD, the life cycle, the trainer and `rljob run` ask here."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -28,6 +29,7 @@ STEERABLE = (
 )
 IN_WORDS = "steps, epochs, learning rates, the KL coefficient, rewards' weights, and when to checkpoint and evaluate"
 STEPS, EPOCHS, PATIENCE = "spec.steps", "spec.epochs", "spec.checkpoint.patience"
+_attribute = functools.cache(to_snake)  # the operator asks at every look at a job
 
 
 def is_steerable(field: str) -> bool:
@@ -37,7 +39,7 @@ def is_steerable(field: str) -> bool:
 def steered_values(spec: RLJobSpec, with_defaults: bool = True) -> Values:
     values: Values = {}
     for field, section, key in _places(spec):
-        value, default = getattr(section, to_snake(key)), type(section).model_fields[to_snake(key)].default
+        value, default = getattr(section, _attribute(key)), type(section).model_fields[_attribute(key)].default
         if value is not None and (with_defaults or value != default):
             values[field] = value
     return values
@@ -81,7 +83,7 @@ def _places(spec: Any) -> Iterator[tuple[str, Any, str]]:
 
 def _within(field: str, section: Any, name: str) -> Iterator[tuple[str, Any]]:
     key = name.removesuffix("[]")
-    inner = section.get(key) if isinstance(section, dict) else getattr(section, to_snake(key))
+    inner = section.get(key) if isinstance(section, dict) else getattr(section, _attribute(key))
     if isinstance(inner, list):
         yield from ((f"{field}.{key}[{index}]", item) for index, item in enumerate(inner))
     elif inner is not None:

@@ -42,7 +42,7 @@ class Call:
 def _jobs(call: Call) -> Json:
     named = [name for name in call.values.get("namespaces", "").split(",") if name]
     jobs, namespaces = call.source.jobs(named)
-    summaries = [
+    summaries: list[Json] = [
         summarize(job, glance) | {"sweep": sweep_of(job), "stage": stage_of(job), "settings": {}}
         for job, glance in jobs
     ]

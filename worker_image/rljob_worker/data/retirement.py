@@ -14,6 +14,8 @@ class RetiringSchedule(Schedule):
     So a batch's rows depend on the rewards of earlier ones and never on timing, and a resume finds the same.
     """
 
+    _noted: int  # batches
+
     def __init__(self, dataset: Dataset, spec: RLJobSpec) -> None:
         super().__init__(dataset, spec)
         assert spec.data.retire_solved

@@ -58,7 +58,7 @@ def set_trace() -> None:
 
         _lender: socket.socket | None = None
 
-        def interaction(self, *arguments: Any) -> None:  # type: ignore[override]
+        def interaction(self, *arguments: Any) -> None:
             signal.setitimer(signal.ITIMER_REAL, 0)  # a tool's deadline
             if self._lender is None:
                 self._lender = socket.socket(socket.AF_UNIX)
@@ -85,7 +85,8 @@ def set_trace() -> None:
 
 class _Lines(io.TextIOWrapper):
     def __init__(self, descriptor: int) -> None:
-        super().__init__(io.FileIO(descriptor))
+        self._raw = io.FileIO(descriptor)
+        super().__init__(self._raw)
 
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
-        return self.buffer.readline(size).decode(errors="replace")
+        return self._raw.readline(size).decode(errors="replace")

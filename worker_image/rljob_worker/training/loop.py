@@ -90,7 +90,7 @@ class Loop:
         }
 
     def _restore(self) -> None:
-        self.step, extra = self.checkpoints.restore(self.engines, self.shipping and self.shipping.load)
+        self.step, extra = self.checkpoints.restore(self.engines, self.shipping.load if self.shipping else None)
         if self.step and not extra:  # a result of release 0.1.0
             feed = {"rollouts": {"batches_taken": self.step}, "replay": []}
             extra = {"unlogged": None, "feed": feed, "trainer": self.trainer.state()}

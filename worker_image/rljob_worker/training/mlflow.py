@@ -74,7 +74,7 @@ class MlflowRun:
             run = found[0]
             self._call("runs/update", run_id=run["info"]["run_id"], status="RUNNING")
         else:
-            named = {"run_name": self._assignment.job_name, "tags": [{"key": _UID_TAG, "value": uid}]}
+            named: dict[str, Any] = {"run_name": self._assignment.job_name, "tags": [{"key": _UID_TAG, "value": uid}]}
             run = self._call("runs/create", experiment_id=experiment, start_time=_now(), **named)["run"]
         # A parameter cannot change, so the present value of one that has been edited is a tag.
         logged = {each["key"]: each["value"] for each in run.get("data", {}).get("params", ())}
@@ -131,7 +131,7 @@ def _authorization(user: str | None, password: str | None) -> str | None:
 def _flat(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _flat(f"{prefix}.{name}" if prefix else name, item)
+            yield from _flat(f"{prefix}.{name}" if prefix else str(name), item)
     else:
         yield _key(prefix), str(value)[:_MAX_VALUE_LENGTH]
 
