@@ -11,9 +11,7 @@ from tests.operator.harness import CHART, RESTRICTED
 from tests.released.record import ROOT
 from tests.support.cluster.client import run
 from tests.support.cluster.programs import program
-from tests.support.jobs import read_rows, write_manifest, write_rows
-from tests.support.runs.specs import GRPO
-from tests.support.tiny import tiny_model
+from tests.support.jobs import read_rows
 
 AWAY = {"PYTHONPATH": ""}
 
@@ -48,16 +46,18 @@ def install(folder, requirement):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains(source, wheel, repository, tmp_path):
+def test_an_installed_copy_runs_the_quickstart_and_the_agent(source, wheel, repository, tmp_path, monkeypatch):
     url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{repository}"
     programs = install(tmp_path, f"rljob[worker] @ {url}")
-    tiny_model(tmp_path / "tiny")
-    write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {n}"} for n in range(7)])
-    shutil.copy(ROOT / "tests/support/runs/puppet.py", tmp_path)
-    manifest = write_manifest(tmp_path, GRPO | {"allocation": "hf.d1+d1"})
-    run(programs / "rljob", "run", manifest, "--output", tmp_path / "output", env=AWAY)
-    assert len(read_rows(tmp_path / "output/metrics.jsonl")) == GRPO["steps"]
+    monkeypatch.chdir(tmp_path)
+    for name, metric in (("sentiment", "reward"), ("agent", "eval/reward")):
+        run(programs / "rljob", "run", shutil.copy(ROOT / f"examples/{name}.yaml", tmp_path), env=AWAY, timeout=1500)
+        first, *_, last = (line[metric] for line in read_rows(f"outputs/{name}/metrics.jsonl") if metric in line)
+        assert last > max(0.8, first + 0.2)
+    statuses = [json.loads(file.read_bytes())["status"] for file in tmp_path.glob("outputs/*/rljob.json")]
+    assert [(status["phase"], status["warnings"]) for status in statuses] == [("Succeeded", [])] * 3
     shutil.rmtree(programs.parent)
 
 
