@@ -33,12 +33,17 @@ def require_files(manifest: Manifest, job: RLJob) -> None:
         raise ManifestError("\n".join(missing))
 
 
+def is_model_folder(path: str) -> bool:
+    """It can be no hub name and no URL."""
+    return "://" not in path and (path.startswith((".", "/", "~")) or path.count("/") > 1)
+
+
 def _local_paths(job: RLJob) -> Iterator[tuple[str, str, str]]:
     """Each path that cannot be a hub name or a URL, with its field and what to do if it is missing."""
     for replica in make_plan(job.spec).replicas:
         path = replica.model.path or ""
         inherited = replica.role != "reward" and path == job.spec.models.actor.path
-        if "://" not in path and (path.startswith((".", "/", "~")) or path.count("/") > 1):
+        if is_model_folder(path):
             field = "spec.models.actor" if inherited else replica.field
             yield f"{field}.path", path, "Give a model's folder, or a hub name such as distilbert/distilgpt2."
     for part, sources in (("train", job.spec.data.train), ("eval", job.spec.data.eval)):

@@ -137,3 +137,17 @@ def test_a_bundled_job_trains_elsewhere_exactly_as_it_does_in_its_folder(tmp_pat
     there = run_job(found.job["spec"], tmp_path / "there")
     assert (without_costs(there.metrics), there.samples) == (without_costs(here.metrics), here.samples)
     assert all(line["reward"] == 3 * len(line["completion"]) for line in there.samples)
+
+
+@pytest.mark.slow
+def test_an_included_output_folder_is_gone_on_from(tmp_path, model):
+    overrides = [f"models.actor.path={model}", "data.train=[{path: rows.jsonl}]", "sampling.maxNewTokens=3"]
+    here = lay_out(tmp_path / "here", {"rows.jsonl": b'{"prompt": "one", "answer": "1"}\n'})
+    first = run_job(grpo_with(*overrides, "steps=1", "checkpoint.everySteps=1")["spec"], here, "first")
+    manifest = load_manifest(write_manifest(here, grpo_with(*overrides, "steps=2", "resumeFrom.path=./first")))
+    found = pack(manifest, manifest.only_job(), [here / "first"])
+    there = unpacked(found, tmp_path / "pod")
+    shutil.rmtree(here / "first/checkpoints")
+    spec = {key: value for key, value in found.job["spec"].items() if key not in ("bundle", "files")}
+    second = run_job(spec, there)
+    assert [line["step"] for line in second.metrics] == [1, 2] and second.metrics[0] == first.metrics[0]

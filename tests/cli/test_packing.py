@@ -137,8 +137,11 @@ def test_hooks_and_binary_data_are_packed_under_a_name_that_follows_their_conten
         ({}, "data.train=[{path: rows.jsonl}]", r"data.train\[0\].path: `rows.jsonl` does not exist"),
         ({"hook.py": "\ndef broken("}, "hooks.afterStep=hook:after", "hook.py, line 2"),
         ({}, "data.chatTemplate=absent.jinja", "`absent.jinja` does not exist"),
+        ({}, "models.actor.path=./absent", "actor.path: `./absent` does not exist"),
+        ({"outputs/a/model/config.json": "{}"}, "models.actor.path=outputs/a", "outputs/a has no config.json"),
+        ({"outputs/a/job.json": "{}"}, "resumeFrom.path=outputs/a", "pods will not have `outputs/a`.*--include"),
     ],
-    ids=["missing", "syntax", "template"],
+    ids=["missing", "syntax", "template", "model", "no model", "checkpoint"],
 )
 def test_what_cannot_be_packed_is_refused(tmp_path, files, override, words):
     with pytest.raises(ManifestError, match=words):

@@ -15,7 +15,9 @@ from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest, load_manifest
 from rljob_api.overrides import apply_overrides
 from rljob_api.spec.job import RLJob
-from rljob_api.validation import parse_job
+from rljob_api.status import Phase
+from rljob_api.steering import changed_fields, extends, steered_values
+from rljob_api.validation import parse_job, parse_spec
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.history import Json, names_of
 from rljob_operator.jobs.source import Source
@@ -37,6 +39,19 @@ def read_manifest(job: Submittable, name: str | None = None, overrides: Sequence
     if name is not None and len(manifest.jobs) > 1:
         raise ManifestError(f"{job}: holds several RLJobs, which cannot all be named {name}. Name them in the file.")
     return manifest
+
+
+def _refuse_idle_edit(job: Job) -> None:
+    """The server would take it and nothing would train, so the old results would pass for those of the new values."""
+    status = job.status
+    if status.phase is not Phase.SUCCEEDED or status.steering is None:
+        return
+    spec, old, step = parse_spec(job.manifest["spec"]), status.steering.values, status.progress.step
+    new = steered_values(spec, with_defaults=False)
+    if (fields := changed_fields(old, new)) and not (spec.algorithm.trains and extends(old, new, step)):
+        train_on = f"To train on with them, also raise steps above {step}. " * spec.algorithm.trains
+        fix = f"{train_on}To start over, submit it with another --name."
+        raise ApiError(409, f"{job.name} has finished, with other values of {', '.join(fields)}. {fix}")
 
 
 class Client:
@@ -83,7 +98,9 @@ class Client:
 
     def check(self, packed: Packed) -> Job:
         """The job as the server would store it. Nothing is stored."""
-        return Job(self._kube, self._apply_job(packed.job, dry_run=True))
+        job = Job(self._kube, self._apply_job(packed.job, dry_run=True))
+        _refuse_idle_edit(job)
+        return job
 
     def apply_others(self, manifest: Manifest) -> None:
         for other in manifest.others:

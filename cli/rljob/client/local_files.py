@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from rljob.image_checks import has_blind_actor
 from rljob.local.surroundings import laid_out_files, working_directory
+from rljob.preflight import is_model_folder
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJob
@@ -63,6 +64,7 @@ class LocalFiles:
             if not path.exists():
                 raise UserError(f"--include: {path} does not exist. Correct it.")
             self._add_whole(os.path.relpath(path.parent.resolve() / path.name, self.folder))
+        self._check_resume_from()
 
     def read(self, path: str, most: int) -> bytes:
         if path in self._laid_out:
@@ -139,6 +141,24 @@ class LocalFiles:
             for entry in os.scandir(folder):
                 if not entry.name.startswith(".") and (entry.is_file() or entry.name == _MODEL_FOLDER):
                     self._add_whole(os.path.join(path, entry.name))
+        elif not self._all_is_here or (os.path.normpath(written) == "." and "config.json" in self.provided):
+            return
+        elif os.path.isdir(folder):
+            fix = "Name the folder that `save_pretrained` wrote, or a job's model/."
+            raise ManifestError(f"spec.{field}: {folder} has no config.json. {fix}")
+        elif is_model_folder(written):
+            raise self._missing(field, written)
+
+    def _check_resume_from(self) -> None:
+        """An output folder may hold many large checkpoints, so it travels only on request."""
+        path = self._spec.resume_from.path if self._spec.resume_from else "/"
+        if path.startswith("/") or "://" in path or not self._all_is_here:
+            return
+        if not any(file.startswith(f"{os.path.normpath(path)}/") for file in self.paths):
+            raise ManifestError(
+                f"spec.resumeFrom.path: the pods will not have `{path}`. Give a cluster job's status.outputUri, "
+                "or carry an output folder of this machine, with all of its checkpoints, by naming it in --include too."
+            )
 
     def _add_command(self, field: str, words: list[str]) -> None:
         """An MCP server's script or module, and the files that it is given."""
@@ -221,7 +241,8 @@ class LocalFiles:
             except OSError as error:
                 raise ManifestError(f"{self.folder / path} cannot be read: {error.strerror}.") from None
             for name in names if not above or set(names).isdisjoint(_NOT_CARRIED_MARKS) else ():
-                if not name.startswith(".") and name != "__pycache__":
+                of_a_checkpoint = name == ".metadata" and "checkpoint.json" in names  # torch's index of its tensors
+                if of_a_checkpoint or not (name.startswith(".") or name == "__pycache__"):
                     yield from self._walk(os.path.normpath(os.path.join(path, name)), (*above, real))
 
     def _relative(self, written: str, field: str | None = None) -> str:
