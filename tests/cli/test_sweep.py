@@ -16,6 +16,7 @@ from rljob.sweeps.grid import make_sweep
 from rljob.sweeps.here import sweep_here
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import load_manifest
+from tests.operator.dashboard.servers import write_folder
 from tests.support.cluster.waiting import wait_for
 from tests.support.jobs import ForkedWorker, Result, manifest_of, read_rows, run_job, write_manifest
 from tests.support.manifests import rljob
@@ -75,6 +76,7 @@ def test_plan_and_run_refuse_what_job_and_name_cannot_mean(folder):
         (["run", "--job=last", "--name=first"], "another RLJob"),
         (["run", "--job=last", "--name=1e3"], "metadata.name"),
         (["run", "--job=last"], "holds no finished run of it"),
+        (["sweep", "--set=first:models.actor.path=./absent,./gone", "--dry-run"], "does not exist"),
         (["sweep", "--set=seed=1,2", "--cluster", "--overwrite"], "for a sweep on this machine"),
     ]:
         with pytest.raises(ManifestError, match=error):
@@ -169,3 +171,30 @@ def test_pass_at_k_goes_by_the_reward_that_it_names_and_is_shown(folder, run):
     assert "passes when the reward right is at least 1" in printed
     with pytest.raises(ManifestError, match=r"passReward: there is no reward named `rigth`. Did you mean `right`"):
         run(spec, overrides=["evaluation.passReward=rigth"])
+
+
+def compared(*arguments):
+    return CliRunner().invoke(app, ["compare", *arguments], catch_exceptions=False).stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("kept", "order"),
+    [({"keepBest": "eval/reward"}, "bac"), ({"keepBest": "eval/reward", "better": "lower"}, "cba"), ({}, "abc")],
+)
+def test_runs_are_ranked_and_linked_by_the_step_that_their_model_is_of(folder, kept, order):
+    for name, scores in {"a": [5, 6, 6], "b": [5, 9, 4], "c": [5, 1, 3]}.items():
+        run = write_folder(folder / "runs" / name, [{"step": n, "eval/reward": x} for n, x in enumerate(scores)])
+        job = json.loads((run / "rljob.json").read_text())
+        job["spec"]["checkpoint"] = kept
+        (run / "rljob.json").write_text(json.dumps(job))
+    lines = compared("runs")
+    assert lines[0].split()[3:] == [*["best:eval/reward"] * bool(kept), "eval/reward"]
+    assert "".join(line[0] for line in lines[1:4]) == order
+    assert lines[-1].endswith("&".join(f"job=runs%2F{name}" for name in order))
+    assert [line[0] for line in compared("runs", "--metric=eval/reward")[1:4]] == list("abc")
+
+
+def test_the_table_tells_of_a_setting_that_a_run_had_for_only_some_steps(folder):
+    edits = [{"step": 7, "field": f"spec.{field}", "was": 1, "now": 2} for field in ("steps", "rewards[0].weight")]
+    write_folder(folder / "runs/steered", [{"step": 9, "reward": 1}], edits=edits)
+    assert compared("runs")[2:5] == ["", "steered: from step 7, rewards[0].weight: 1 to 2", ""]

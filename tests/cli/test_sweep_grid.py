@@ -107,6 +107,7 @@ def test_set_names_one_job_of_a_chain(written):
         (["seed=1,2", "spec.seed=3"], "seed is swept already"),
         (["models.actor.lora={rank: 4},null", "models.actor.lora.rank=8,16"], "lora is swept already"),
         (["metadata.name=a,b"], "only fields of the spec"),
+        (["seed=1,2", "export.push.repository=me/model"], "2 runs would replace each other's model in me/model"),
         (["batchSize=1,0"], "with batchSize=0: spec.batchSize"),
         ([f"{field}={','.join(map(str, range(1, 18)))}" for field in ("seed", "steps")], "289 runs"),
     ],
@@ -114,6 +115,10 @@ def test_set_names_one_job_of_a_chain(written):
 def test_mistakes_are_refused_before_anything_runs(written, overrides, words):
     with pytest.raises(ManifestError, match=words):
         make_sweep(written(), overrides)
+
+
+def test_runs_may_push_to_branches_of_their_own(written):
+    assert len(make_sweep(written(), ["export.push.repository=me/model", "export.push.branch=a,b"]).jobs) == 2
 
 
 def test_a_default_is_no_difference_a_missing_section_is_one_and_variables_are_never_shown():

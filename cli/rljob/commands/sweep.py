@@ -42,7 +42,6 @@ def sweep(
 ) -> None:
     """Run a job for each combination of values, a few at a time, and compare them. The same command resumes."""
     from rljob.sweeps.grid import make_sweep
-    from rljob.sweeps.table import listing
 
     flags = _cluster_flags(namespace, context, kubeconfig)
     cluster = cluster or bool(flags)
@@ -50,20 +49,18 @@ def sweep(
         fix = "Set storage for where a job writes, and choose another --name to train again."
         raise ManifestError(f"--output and --overwrite are for a sweep on this machine. {fix}")
     made = make_sweep(file, overrides or (), name, job)
-    if dry_run:
-        print(listing(made.jobs))
-    elif cluster:
+    if cluster:
         from rljob.commands.cluster import tell_of_uploads
         from rljob.sweeps.cluster import sweep_in_cluster
 
         tell_of_uploads()
         client = rljob.Client(namespace, context, kubeconfig)
-        sweep_in_cluster(made, client, flags, parallel or _PARALLEL_IN_CLUSTER, include or (), metric)
+        sweep_in_cluster(made, client, flags, parallel or _PARALLEL_IN_CLUSTER, include or (), metric, dry_run)
     else:
         require_the_worker()
         from rljob.sweeps.here import sweep_here
 
-        sweep_here(made, output, parallel or _PARALLEL_HERE, overwrite, metric)
+        sweep_here(made, output, parallel or _PARALLEL_HERE, overwrite, metric, dry_run=dry_run)
 
 
 def compare(
@@ -79,7 +76,7 @@ def compare(
     kubeconfig: Kubeconfig = None,
 ) -> None:
     """Print a table of runs: the settings in which they differ, and how each ended."""
-    from rljob.sweeps.table import Row, comparison, link_to
+    from rljob.sweeps.table import Row, best_first, comparison, link_to
     from rljob_operator.jobs.differences import SWEEP_LABEL, sweep_of
 
     flags = _cluster_flags(namespace, context, kubeconfig)
@@ -100,7 +97,9 @@ def compare(
         Row.found(job, source, key if names[job["metadata"]["name"]] > 1 else None)
         for key, job in zip(keys, jobs, strict=True)
     ]
-    query = [("job", key) for key in keys]
+    # The dashboard draws the first eight.
+    key_of = {row.name: key for row, key in zip(rows, keys, strict=True)}
+    query = [("job", key_of[row.name]) for row in best_first(rows, metric)]
     if sweep and not (in_cluster and runs):
         query = [("sweep", sweep), *([("namespace", place)] if in_cluster else [])]
     print(f"{comparison(rows, metric)}\n\n{link_to(shlex.join(flags), query)}")

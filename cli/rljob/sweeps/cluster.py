@@ -9,7 +9,7 @@ from rljob.client import Client, Job
 from rljob.client.packing import pack
 from rljob.sweeps.grid import Sweep
 from rljob.sweeps.schedule import Schedule
-from rljob.sweeps.table import Row, finish, link_to
+from rljob.sweeps.table import Row, finish, link_to, listing
 from rljob_api.errors import ManifestError
 from rljob_api.spec import RLJob
 from rljob_api.status import JobStatus
@@ -19,10 +19,19 @@ _OUTAGE_SECONDS = 600
 
 
 def sweep_in_cluster(
-    sweep: Sweep, client: Client, flags: Sequence[str], parallel: int, include: Sequence[Path], metric: str | None
+    sweep: Sweep,
+    client: Client,
+    flags: Sequence[str],
+    parallel: int,
+    include: Sequence[Path],
+    metric: str | None,
+    dry_run: bool,
 ) -> None:
     """`flags` lead `rljob dashboard` to the same cluster."""
     cluster = _Cluster(sweep, client, include)
+    if dry_run:
+        print(listing(sweep.jobs))
+        return
     client.apply_others(sweep.manifest)
     print(
         f"Submitting {len(sweep.jobs)} jobs of {sweep.name}, {parallel} at a time, to {cluster.namespace}", flush=True

@@ -6,6 +6,7 @@ import itertools
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -96,8 +97,19 @@ def make_sweep(file: Path, overrides: Sequence[str], name: str | None = None, on
     made = tuple(variant for key in order for variant in grid.variants(jobs[key], sources[key]))
     if len({job.name for job in made}) < len(made):
         raise ManifestError("--name: two runs would get the same name. Choose another name for the sweep.")
+    _refuse_shared_push(made)
     others = tuple(job for job in first.jobs if job.name not in jobs)
     return Sweep(grid.name, made, replace(first, jobs=(*others, *made)))
+
+
+def _refuse_shared_push(jobs: Sequence[RLJob]) -> None:
+    pushes = (job.spec.export.push for job in jobs if not job.spec.rehearsal)
+    for (repository, _), count in Counter((push.repository, push.branch or "main") for push in pushes if push).items():
+        if count > 1:
+            raise ManifestError(
+                f"spec.export.push: {count} runs would replace each other's model in {repository}. "
+                "Add --set export.push=null, and push the run that you choose with `rljob export --push`."
+            )
 
 
 def _with_first_value(override: str) -> str:

@@ -19,7 +19,7 @@ from rljob.local.process import Process, Starter, start_python
 from rljob.local.runner import LocalRun
 from rljob.sweeps.grid import Sweep
 from rljob.sweeps.schedule import Schedule
-from rljob.sweeps.table import Row, finish, link_to
+from rljob.sweeps.table import Row, finish, link_to, listing
 from rljob.terminal import printable
 from rljob_api.errors import UserError
 from rljob_api.plan import make_plan
@@ -34,10 +34,14 @@ def sweep_here(
     overwrite: bool = False,
     metric: str | None = None,
     starter: Starter = start_python,
+    dry_run: bool = False,
 ) -> None:
     for job in sweep.jobs:
         check_job(sweep.manifest, job)
     machine = _Machine(sweep, output or f"{DEFAULT_OUTPUTS}/{sweep.name}", parallel, starter)
+    if dry_run:
+        print(listing(sweep.jobs))
+        return
     if overwrite:
         remove_outputs(sweep.manifest, list(machine.placed.values()))
     homes = {name: home_of(placed) for name, placed in machine.placed.items()}

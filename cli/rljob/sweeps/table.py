@@ -8,11 +8,15 @@ from itertools import groupby
 from typing import Self
 from urllib.parse import urlencode
 
+from pydantic import ValidationError
+
 from rljob.commands.dashboard import DEFAULT_URL
 from rljob.terminal import headline_names, printable, table
 from rljob_api.errors import UserError, suggest
 from rljob_api.spec import RLJob
-from rljob_api.status import Phase
+from rljob_api.spec.checkpoint import CheckpointSpec
+from rljob_api.status import Edit, Phase
+from rljob_api.steering import EPOCHS, STEPS
 from rljob_operator.jobs.differences import differences, stage_of, sweep_of
 from rljob_operator.jobs.history import Json
 from rljob_operator.jobs.source import Source
@@ -21,6 +25,7 @@ from rljob_operator.kube.errors import ApiError
 
 _RANKED_BY = ("eval/reward", "eval/teacher_kl", "eval/loss", "reward", "teacher_kl", "loss")
 _LOWER_IS_BETTER = re.compile(r"(.*[/_])?(loss|kl|error|seconds)")
+_BEST = "best:"
 _MAX_CELL_LENGTH = 60
 
 
@@ -28,16 +33,19 @@ _MAX_CELL_LENGTH = 60
 class Row:
     name: str
     job: Json
-    metrics: dict[str, float]  # the last value of each
+    metrics: dict[str, float]  # the last value of each, and the best of the one that its model was chosen by
 
     @classmethod
     def found(cls, job: Json, source: Source, name: str | None = None) -> Self:
-        last = {}
+        figures = {}
         with suppress(ApiError):  # the status alone has the last step's
-            last = {name: figures["last"] for name, figures in source.history(job)["curves"]["figures"].items()}
+            figures = source.history(job)["curves"]["figures"]
+        metrics = {name: each["last"] for name, each in figures.items()}
         newest = job.get("status", {}).get("progress", {}).get("metrics", {})
-        last |= {name: value for name, value in newest.items() if isinstance(value, int | float) and name != "step"}
-        return cls(name or job["metadata"]["name"], job, last)
+        metrics |= {name: value for name, value in newest.items() if isinstance(value, int | float) and name != "step"}
+        if (kept := _checkpoint_of(job)).keep_best in figures:
+            metrics[f"{_BEST}{kept.keep_best}"] = figures[kept.keep_best]["high" if kept.higher_is_better else "low"]
+        return cls(name or job["metadata"]["name"], job, metrics)
 
     @classmethod
     def of(cls, wanted: RLJob, found: Json | None, source: Source, error: UserError | None) -> Self:
@@ -56,23 +64,46 @@ def comparison(rows: Sequence[Row], metric: str | None) -> str:
     return "\n\n".join(_ranking([row for row in rows if stage_of(row.job) == stage], metric) for stage in stages)
 
 
+def best_first(rows: Sequence[Row], metric: str | None) -> list[Row]:
+    """Failed runs come last."""
+    metric = _ranked_by(rows, metric)
+    higher = {f"{_BEST}{kept.keep_best}": kept.higher_is_better for kept in (_checkpoint_of(row.job) for row in rows)}
+    sign = -1 if higher.get(metric, not _LOWER_IS_BETTER.fullmatch(metric)) else 1
+    return sorted(
+        rows,
+        key=lambda row: (
+            row.job.get("status", {}).get("phase") == Phase.FAILED,
+            metric not in row.metrics,
+            sign * row.metrics.get(metric, 0),
+        ),
+    )
+
+
+def _ranked_by(rows: Sequence[Row], wanted: str | None) -> str:
+    """A run that has stopped for lack of progress ends below the step that its model is of, so the best comes first."""
+    logged = dict.fromkeys(name for row in rows for name in row.metrics)
+    scored = [row for row in rows if row.metrics]
+    kept = [name for name in logged if name.startswith(_BEST) and all(name in row.metrics for row in scored)]
+    return next((name for name in (wanted, *kept, *_RANKED_BY) if name and name in logged), "")
+
+
+def _checkpoint_of(job: Json) -> CheckpointSpec:
+    try:
+        return CheckpointSpec.model_validate(job.get("spec", {}).get("checkpoint") or {})
+    except ValidationError:
+        return CheckpointSpec()  # the job's status says why
+
+
 def _ranking(rows: Sequence[Row], metric: str | None) -> str:
-    """The best first, and failed runs last, with their causes below."""
+    """With the causes of failures below, and the settings that a run had for only some of its steps."""
     logged = dict.fromkeys(name for row in rows for name in row.metrics)
     notes = []
     if metric and metric not in logged:
-        notes, metric = [f"warning: --metric: no run has logged `{metric}`. {suggest(metric, logged)}"], None
-    metric = metric or next((name for name in _RANKED_BY if name in logged), "")
-    columns = list(dict.fromkeys(filter(None, [metric, *headline_names(logged)])))
-    sign = 1 if _LOWER_IS_BETTER.fullmatch(metric) else -1
-    entries = sorted(
-        zip(rows, (summarize(row.job, {}) for row in rows), differences([row.job for row in rows]), strict=True),
-        key=lambda each: (
-            each[1]["phase"] == Phase.FAILED,
-            metric not in each[0].metrics,
-            sign * each[0].metrics.get(metric, 0),
-        ),
-    )
+        notes = [f"warning: --metric: no run has logged `{metric}`. {suggest(metric, logged)}"]
+    kept = [name for name in logged if name.startswith(_BEST)]
+    columns = list(dict.fromkeys(filter(None, [_ranked_by(rows, metric), *kept, *headline_names(logged)])))
+    settings_of = dict(zip((row.name for row in rows), differences([row.job for row in rows]), strict=True))
+    entries = [(row, summarize(row.job, {}), settings_of[row.name]) for row in best_first(rows, metric)]
     varied = list(dict.fromkeys(name for *_, settings in entries for name in settings))
     lines = [["NAME", *varied, "PHASE", "STEP", *columns]]
     for row, summary, settings in entries:
@@ -81,6 +112,8 @@ def _ranking(rows: Sequence[Row], metric: str | None) -> str:
         lines.append([row.name, *(_cell(settings.get(name, "?")) for name in varied), summary["state"], steps, *values])
         if summary["troubled"]:
             notes.append(f"{row.name}: {summary['reason']}: {summary['message']}")
+        edits = map(Edit.model_validate, row.job.get("status", {}).get("edits", ()))
+        notes += [f"{row.name}: from step {edit.step}, {edit}" for edit in edits if edit.field not in (STEPS, EPOCHS)]
     text = "\n".join(table([list(map(printable, line)) for line in lines]))
     return "\n\n".join(filter(None, [text, printable("\n".join(notes))]))
 

@@ -16,7 +16,7 @@ from rljob.client import client as client_module
 from rljob.client.packing import MAX_PACKED_BYTES
 from rljob_api.bundle import UPLOADING_LABEL
 from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, JOBS, PODS
-from tests.cli.cluster.test_commands import HUB_DATA, _use_kubeconfig, command, kubeconfig  # noqa: F401 (fixtures)
+from tests.cli.cluster.test_commands import _use_kubeconfig, command, kubeconfig  # noqa: F401 (fixtures)
 from tests.operator.team import manifest
 from tests.output.test_object_storage import bucket  # noqa: F401 (a fixture)
 from tests.support.cluster.waiting import wait_for
@@ -48,12 +48,15 @@ def test_a_sweep_submits_a_few_at_a_time_goes_on_after_ctrl_c_and_ends_with_its_
         team.run(f"{name}-trainer-0-0")
         team.end(f"{name}-trainer-0-0", *outcome, **options)
 
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "one"}\n')
     arguments = (
-        write_manifest(tmp_path, manifest("job", **HUB_DATA)),
+        write_manifest(tmp_path, manifest("job")),
         "--name=few",
         "--set=seed=1,2,3,4",
         "--parallel=2",
     )
+    assert len(command("sweep", "--cluster", *arguments, "--dry-run").splitlines()) == 5
+    assert not Client().jobs("rljob.dev/sweep=few")
     with sweeping(*arguments) as process:
         end(submitted(2)[1], "done", step=5)
         uid = team.request("GET", JOBS, submitted(3)[2])["metadata"]["uid"]
@@ -76,6 +79,8 @@ def test_a_sweep_submits_a_few_at_a_time_goes_on_after_ctrl_c_and_ends_with_its_
     ]
     assert "line 3 is bad" in table and f"#/compare?sweep=few&namespace={team.namespace}" in table
     assert table.startswith(command("compare", "--cluster", "--sweep=few"))
+    with pytest.raises(UserError, match="has finished, with other values of"):
+        command("sweep", "--cluster", *arguments, "--set=models.actor.optimizer.learningRate=0.5")
 
 
 def test_a_job_waits_for_its_upload_also_when_that_was_cut_short(team, tmp_path, monkeypatch):
