@@ -20,7 +20,7 @@ export function Samples({ job, query }) {
   };
   return html`
     <form class="toolbar" role="search" onSubmit=${search}>
-      <input key=${asked.text} name="text" type="search" maxlength="500" aria-label="Text to find" placeholder="Text in a prompt or completion"
+      <input key=${asked.text} name="text" type="search" maxlength="500" aria-label="Text to find" placeholder="Text in any step's samples"
         defaultValue=${asked.text ?? ""} />
       <button>Search</button>
       ${(asked.text || asked.row) && html`<a href=${jobLink(job, "samples")}>Back to the steps</a>`}
