@@ -80,10 +80,12 @@ _FIELDS: dict[tuple[str, str], str] = {
     ("generation.backend", "vllm"): "use_vllm",
     ("checkpoint.everySteps", ""): "save_steps save_freq",
     ("checkpoint.keep", ""): "save_total_limit max_actor_ckpt_to_keep",
+    ("checkpoint.keepBest", "a metric such as eval/reward"): "metric_for_best_model load_best_model_at_end",
+    ("export.push.repository", "as owner/name"): "hub_model_id push_to_hub",
     ("resumeFrom.path", ""): "resume_from_checkpoint resume_from_path",
     ("evaluation.everySteps", ""): "eval_steps test_freq",
     ("evaluation.samplesPerPrompt", ""): "num_generations_eval",
-    ("logging", "it has tensorboard and wandb"): "report_to logger",
+    ("logging", "it has tensorboard, wandb and mlflow"): "report_to logger",
 }
 OUR_FIELDS = {key.replace("_", ""): ours for ours, keys in _FIELDS.items() for key in keys.split()}
 _MOST_NAMED = 12
