@@ -10,6 +10,7 @@ from rljob_api.errors import ManifestError, UserError
 from rljob_api.spec.models import TeacherSpec
 from rljob_api.validation import parse_spec
 from rljob_worker.core.batch import Batch
+from rljob_worker.data.loading import load_data
 from rljob_worker.replicas.teacher import ServedTeacher
 from rljob_worker.runtime.ranks import Ranks
 from rljob_worker.runtime.reporting import Reporter
@@ -18,9 +19,10 @@ from tests.algorithms.steps import Plain, assignment_in, rollouts_of, step_spec,
 from tests.algorithms.test_policy_gradient import frozen_logprobs, grpo_advantages, plain_policy_loss, train_each
 from tests.algorithms.toy import toy_spec
 from tests.support.endpoints import answering, served
-from tests.support.jobs import read_rows, run_job
+from tests.support.jobs import read_rows, run_job, write_rows
 from tests.support.ranks import run_ranks
 from tests.support.tiny import completed, plain_logprobs, plain_model, random_groups, tiny_model, tiny_tokenizer
+from tests.training.test_resume import run_attempts
 
 
 def echoing(folder, shift=0):
@@ -119,6 +121,29 @@ def test_a_job_without_rewards_learns_and_logs_the_kl(tmp_path, actor):
     advantage = fmean(line["advantage"] for line in result.samples if line["step"] == 1)
     assert advantage == pytest.approx(-steps[0]["teacher_kl"], rel=0.05)
     assert not [warning for warning in result.status.warnings if "nothing to learn" in warning]
+
+
+def test_a_sample_that_no_reward_applies_to_learns_from_the_teacher_alone(tmp_path, actor, other_model):
+    code = "def some(prompts, **_): return [n if n and prompt == 'ab' else None for n, prompt in enumerate(prompts)]"
+    rewards = [{"type": "python", "function": "toy:some"}]
+    algorithm = {"name": "distill", "samplesPerPrompt": 4, "advantageScale": "batch"}
+    spec = toy_spec(tmp_path, str(actor), algorithm, code, steps=1, batchSize=2, rewards=rewards)
+    spec["models"]["teacher"] = {"path": str(other_model)}
+    spec["data"] = {"train": spec["data"]["train"], "shuffle": False}
+    for name, fields in (
+        ("both", {}),
+        ("teacher", {"rewards": [], "algorithm": {"name": "distill", "samplesPerPrompt": 4}}),
+    ):
+        run_attempts(Ranks(), spec | fields, tmp_path, name, [])
+    both, teacher = (read_rows(tmp_path / name / "samples.jsonl") for name in ("both", "teacher"))
+    added = [line["advantage"] - alone["advantage"] for line, alone in zip(both, teacher, strict=True)]
+    assert added == pytest.approx([0, -1, 0, 1, 0, 0, 0, 0], abs=1e-3)
+
+
+def test_rows_without_an_answer_are_left_to_the_teacher(tmp_path):
+    spec = job_spec(tmp_path, "small", {"path": "larger"}, rewards=[{"type": "math"}])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1 + 1", "answer": "2"}, {"prompt": "Hello"}])
+    assert len(load_data(parse_spec(spec | {"data": {"train": [{"path": rows}]}}), tiny_tokenizer(), 512).train) == 2
 
 
 def refusal(folder, actor, teacher, monkeypatch):

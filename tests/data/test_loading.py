@@ -52,7 +52,7 @@ def test_an_eval_job_takes_the_held_out_rows_or_else_the_training_rows():
     data, spec = load(["a"], algorithm="eval")
     assert (len(data.train), list(data.eval), Schedule(data.train, spec).total_steps) == (0, ["a"], 0)
     data, _ = load(["a"], algorithm="eval", data={"eval": [{"path": write_lines("b.jsonl", [{"prompt": "b"}])}]})
-    assert (list(data.eval), data.first_row.prompt, data.counts["eval_rows"]) == (["b"], "b", 1)
+    assert (list(data.eval), data.first_rows[0].prompt, data.counts["eval_rows"]) == (["b"], "b", 1)
 
 
 def test_a_math_reward_needs_its_ground_truths_before_any_model_loads():
@@ -60,7 +60,7 @@ def test_a_math_reward_needs_its_ground_truths_before_any_model_loads():
     with pytest.raises(UserError, match=r"a.jsonl, line 2: has no ground truth"):
         load_data(spec_for("a.jsonl", rewards=[{"type": "math"}]), tiny_tokenizer(), 512)
     mixed = spec_for("a.jsonl", rewards=[{"type": "math"}, {"type": "python", "function": "m:f"}])
-    assert load_data(mixed, tiny_tokenizer(), 512).first_row.columns == {"prompt": "a", "answer": 0, "tests": None}
+    assert load_data(mixed, tiny_tokenizer(), 512).first_rows[0].columns == {"prompt": "a", "answer": 0, "tests": None}
 
 
 def test_a_code_reward_needs_every_rows_tests_before_any_model_loads():

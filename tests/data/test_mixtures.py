@@ -14,8 +14,11 @@ from rljob_api.validation import parse_spec
 from rljob_worker.data.loading import load_data
 from rljob_worker.data.retirement import create_schedule
 from rljob_worker.data.schedule import interleaved
+from rljob_worker.rewards.rules import check_rewards
+from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.toy import toy_spec, weights_in, without_costs
-from tests.support.jobs import read_rows, run_job, write_rows
+from tests.support.jobs import read_rows, run_job, write_manifest, write_rows
+from tests.support.manifests import rljob
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_tokenizer
 from tests.training.test_resume import run_attempts
@@ -111,6 +114,33 @@ def test_a_source_needs_answers_only_for_its_own_rewards():
     schedule_of(spec_of([sums, source("poems", 2, rewards=["low"])], rewards=[MATH, MINE]))
     with pytest.raises(UserError, match=r"poems\.jsonl, line 1: has no ground truth"):
         schedule_of(spec_of([sums | {"rewards": None}, source("poems", 2, rewards=["math"])], rewards=[MATH, MINE]))
+
+
+def test_a_reward_is_checked_against_a_row_of_its_own_source(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(completions, topik): ...")
+    rewards = [MATH, {"type": "python", "function": f"{tmp_path}/mine.py:f"}]
+    sums = {"path": write_rows("sums.jsonl", [{"prompt": "1 + 1", "answer": "2"}]), "rewards": ["math"]}
+    poems = source("poems", 2, rewards=["f"])
+    for spec in (spec_of([sums, poems], rewards=rewards), spec_of([sums], {"eval": [poems]}, rewards=rewards)):
+        with pytest.raises(UserError, match="topik"):
+            check_rewards(spec.rewards, *load_data(spec, tiny_tokenizer(), 512).first_rows)
+
+
+def test_weights_that_add_up_to_one_solve_a_row(tmp_path, actor):
+    rewards = [MINE | {"name": f"part{weight}", "weight": weight} for weight in (0.7, 0.2, 0.1)]
+    code = "def low(completions, **_): return [1] * len(completions)"
+    spec = toy_spec(tmp_path, str(actor), "grpo", code, steps=1, rewards=rewards)
+    spec["data"]["retireSolved"] = {"visits": 1}
+    run_attempts(Ranks(), spec, tmp_path, "output", [])
+    line = read_rows(tmp_path / "output/metrics.jsonl")[-1]
+    assert (line["data/retired_rows"], line["eval/pass@1"]) == (4, 1)
+
+
+@pytest.mark.slow
+def test_rljob_sample_plays_every_source(tmp_path, actor):
+    result = rljob("sample", write_manifest(tmp_path, mixed_job(tmp_path, actor)), "--rows", 2, "--json")
+    played = [(line["source"], line["row"]) for line in map(json.loads, result.stdout.splitlines())]
+    assert played == [("easy", 0), ("easy", 1), ("hard", 3), ("hard", 4)], result.stderr
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,18 @@ def test_a_run_that_has_learnt_its_prompts_is_told_so(tmp_path):
     assert "add harder ones" in warning
 
 
+def test_distillation_is_told_of_idle_rewards_only_if_they_have_a_weight(tmp_path):
+    def warnings(weight):
+        spec = toy_spec(tmp_path, "model", "distill", rewards=[{"type": "math", "weight": weight}])
+        spec["models"]["teacher"] = {"path": "larger"}
+        health = Health(parse_spec(spec), is_chat=True)
+        return [text for n in range(1, 20) for text in health.warnings(HEALTHY | {"equal_rewards_share": 1, "step": n})]
+
+    assert warnings(0) == []
+    (warning,) = warnings(1)
+    assert "nothing to learn from but the teacher" in warning
+
+
 def test_noise_on_a_plateau_is_seldom_taken_for_overfitting(tmp_path):
     def plateau(chance):
         lines = [{"reward": chance.gauss(0.5, 0.1)} for _ in range(200)]
@@ -77,8 +89,8 @@ def test_no_spread_and_cut_off_completions_are_told_again_after_a_restart(tmp_pa
     assert kinds(warnings) == [IDLE, CUT_OFF]
     assert "`rljob score --samples`" in warnings[-2]
     assert "Raise sampling.maxNewTokens" in warnings[-1]
-    fork = run_job(spec | {"steps": 6, "resumeFrom": {"path": str(tmp_path / "output")}}, tmp_path, "fork")
-    assert kinds(fork.status.warnings) == [IDLE, CUT_OFF]
+    extended = run_job(spec | {"steps": 6}, tmp_path)
+    assert [text for text in extended.status.warnings if kinds([text])] == warnings[-2:]
 
 
 @pytest.mark.slow

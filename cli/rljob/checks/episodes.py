@@ -65,9 +65,10 @@ def sampled_episodes(subject: Subject, rows: int) -> Iterator[dict[str, Any]]:
         with closing(SharedRollouts(config)) as rollouts:
             rollouts.publish(0)
             for dataset in [data.train] if role == "train" and data.train else data.eval.values():
-                groups = rollouts.finish(rollouts.start(dataset, range(min(rows, len(dataset))), 1, sampling))
-                for group in scoring.add_model_rewards(groups):
-                    yield from map(_shown, scoring.lines(0, group))
+                for own in dataset.source_rows().values():
+                    groups = rollouts.finish(rollouts.start(dataset, own[:rows], 1, sampling))
+                    for group in scoring.add_model_rewards(groups):
+                        yield from map(_shown, scoring.lines(0, group))
 
 
 def as_text(line: dict[str, Any]) -> str:

@@ -71,14 +71,14 @@ def score(
 
 def sample(
     file: ManifestFile,
-    rows: Annotated[int, typer.Option("--rows", metavar="N", min=1, help="How many rows to play.")] = 4,
+    rows: Annotated[int, typer.Option("--rows", metavar="N", min=1, help="Rows of each source to play.")] = 4,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
     held_out: HeldOut = False,
     job: JobName = None,
     output: Output = None,
     overrides: Overrides = None,
 ) -> None:
-    """Play an episode for each of the first rows on this machine, and print them with their rewards. Trains nothing."""
+    """Play an episode for each source's first rows on this machine, and print them with their rewards. No training."""
     with _opened(file, overrides, job, output, held_out) as (subject, emit):
         from rljob.checks.episodes import as_text, sampled_episodes
         from rljob_worker.runtime.debugger import lending_the_terminal

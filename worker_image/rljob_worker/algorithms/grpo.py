@@ -13,11 +13,12 @@ class Grpo(PolicyGradient):
     def with_advantages(self, batch: Batch, kl_penalties: Tensor, models: ModelCalls) -> Batch:
         episodes = Episodes(batch)
         rewards = episodes.shared(batch.per_sequence["reward"]) - episodes.sum(batch.sum_per_sequence(kl_penalties))
-        advantages = torch.empty_like(rewards)
-        for members in episodes.by_group:
+        scored = ~rewards.isnan()  # distillation keeps the samples that no reward applies to
+        advantages = torch.zeros_like(rewards)
+        for members in filter(len, (group[scored[group]] for group in episodes.by_group)):
             advantages[members] = self._within_group(rewards[members])
         if self.settings.advantage_scale == "batch":
-            advantages /= spread_of(rewards)
+            advantages /= spread_of(rewards[scored])
         self.stats.mean("advantage_size", advantages.abs())
         batch = batch.with_per_token(advantage=batch.spread(advantages.float()[episodes.of_sequence]))
         if self.settings.mask_truncated:

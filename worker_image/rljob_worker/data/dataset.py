@@ -4,6 +4,7 @@ A cache of the `datasets` library does grow: it maps its files, so the rows that
 keeps an index of their batches. It also takes about three times as long to write.
 """
 
+import bisect
 import json
 import os
 import shutil
@@ -68,6 +69,15 @@ class Dataset:
     def __getitem__(self, index: int) -> Example:
         row = self.row(index)
         return Example(row, tuple(Tokens(ids.tolist(), mask.tolist(), row.images) for ids, mask in self.arrays(index)))
+
+    def source_rows(self) -> dict[str, range]:
+        """Sources are joined one after another. Those without rows are left out."""
+        found, start = {}, 0
+        while start < len(self):
+            name = self.row(start).source
+            end = bisect.bisect(range(len(self)), False, start, key=lambda row: self.row(row).source != name)
+            found[name], start = range(start, end), end
+        return found
 
     def row(self, index: int) -> Row:
         (start, _, _), (end, _, _) = self._bounds(index)

@@ -44,8 +44,9 @@ class Data:
         return any(dataset.has_images for dataset in (self.train, *self.eval.values()))
 
     @property
-    def first_row(self) -> Row:
-        return (self.train or next(iter(self.eval.values()))).row(0)
+    def first_rows(self) -> list[Row]:
+        """Of each source."""
+        return [each.row(rows[0]) for each in (self.train, *self.eval.values()) for rows in each.source_rows().values()]
 
 
 def load_data(

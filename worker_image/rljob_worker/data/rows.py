@@ -79,7 +79,8 @@ class Rows:
         if _FILE_NAME.fullmatch(spec.data.system_prompt or ""):
             self.notes.add("spec.data.systemPrompt: looks like a file's name, but is the prompt itself. Write it out.")
         self._drop_bad_rows = spec.data.bad_rows == "drop"
-        self._rewards, self._agent_scores = spec.rewards, bool(spec.agent and spec.agent.gives_rewards)
+        self._rewards = spec.rewards
+        self._has_other_signal = bool(spec.agent and spec.agent.gives_rewards) or spec.algorithm.name == "distill"
         self._columns: dict[str, None] = {}
         self._file = tempfile.TemporaryFile(prefix="rljob-rows-")  # noqa: SIM115
         self._image_file = tempfile.TemporaryFile(prefix="rljob-images-")  # noqa: SIM115
@@ -198,7 +199,7 @@ class Rows:
         kinds = {reward.type for reward in self._rewards if row.takes(reward.key)}
         for kind in kinds & self.lacking.keys():
             truth = row.answer if kind == "math" else code_tests(row.columns)
-            self.lacking[kind].add(row, truth is None, alone=len(kinds) == 1 and not self._agent_scores)
+            self.lacking[kind].add(row, truth is None, alone=len(kinds) == 1 and not self._has_other_signal)
         self._file.write(line)
         self._content.update(line + b"".join(image.digest for image in row.images))
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))

@@ -1,6 +1,5 @@
 """Which rows are in which batch. It holds no state, so a resume needs only the batch's number."""
 
-import bisect
 import heapq
 import itertools
 import math
@@ -13,7 +12,7 @@ from rljob_api.spec import RLJobSpec
 from rljob_worker.core.records import Example, derive_seed
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.problems import DataError
-from rljob_worker.data.sources import Source, sources_of
+from rljob_worker.data.sources import sources_of
 
 _ROUNDS = 6
 
@@ -33,7 +32,7 @@ class Schedule:
         self.batches_per_epoch = math.ceil(self._rows_per_epoch / self._size)
         self.total_steps = (spec.steps or (spec.epochs or 1) * self.batches_per_epoch) if len(dataset) else 0
         sources = sources_of(spec.data, "train") if len(dataset) else []
-        self.source_rows = _rows_by_source(dataset, sources)
+        self.source_rows = {source.name: range(0) for source in sources} | dataset.source_rows()
         self._weights = [Fraction(str(source.spec.weight)) for source in sources if source.spec.weight]
         for source in (each for each in sources if self._weights and not self.source_rows[each.name]):
             raise DataError(f"{source.field}: has a weight, but all of its rows were dropped. Remove the source.")
@@ -83,14 +82,6 @@ def interleaved(weights: Sequence[Fraction], start: int) -> Iterator[tuple[int, 
 
     merged = heapq.merge(*map(turns, range(len(weights))))
     return (turn[1:] for turn in itertools.islice(merged, start - sum(had), None))
-
-
-def _rows_by_source(dataset: Dataset, sources: Sequence[Source]) -> dict[str, range]:
-    """Their rows are joined in this order."""
-    places = {source.name: place for place, source in enumerate(sources)}
-    rows = range(len(dataset))
-    starts = [bisect.bisect_left(rows, n, key=lambda row: places[dataset.row(row).source]) for n in places.values()]
-    return dict(zip(places, itertools.starmap(range, itertools.pairwise([*starts, len(rows)])), strict=True))
 
 
 def left_out_of_epoch(rows: int, spec: RLJobSpec) -> int:

@@ -86,7 +86,7 @@ class _Rule:
             raise ConnectionError(message) if may_pass else UserError(message, "RewardFailed")
         effect = (
             "is not trained on, and counts"
-            if self.spec.errors_are_ours
+            if self.spec.errors_are_ours and self.spec.weight
             else f"counts as {self.spec.error_score:g}, and"
         )
         for grade, completion in errors:
@@ -96,20 +96,23 @@ class _Rule:
 
 
 class RuleRewards:
-    """`tokenizer_folder` is for samples that have text but no token ids. `row` is checked against the functions."""
+    """`tokenizer_folder` is for samples that have text but no token ids.
+
+    Each reward is checked against the first of `rows` that it is for.
+    """
 
     def __init__(
         self,
         specs: Sequence[RewardSpec],
         tokenizer_folder: Path | str | None = None,
         total_steps: int = 1,
-        row: Row | None = None,
+        rows: Sequence[Row] = (),
         warn: Callable[[str], None] = log.warning,
         has_environments: bool = False,
     ) -> None:
         job = Job(str(tokenizer_folder) if tokenizer_folder else None, total_steps, has_environments)
         self._rules = [
-            _Rule(spec, f"spec.rewards[{index}]", job, row if row and row.takes(spec.key) else None, warn)
+            _Rule(spec, f"spec.rewards[{index}]", job, next((row for row in rows if row.takes(spec.key)), None), warn)
             for index, spec in enumerate(specs)
             if spec.type != "model"
         ]
@@ -153,7 +156,7 @@ class RuleRewards:
         return [rule for rule in self._rules if row.takes(rule.spec.key)]
 
 
-def check_rewards(specs: Sequence[RewardSpec], row: Row | None = None, has_environments: bool = False) -> None:
-    """Fails now on a function that cannot be imported or called with this row, a missing token, or no sandbox."""
-    with closing(RuleRewards(specs, row=row, has_environments=has_environments)) as rewards:
+def check_rewards(specs: Sequence[RewardSpec], *rows: Row, has_environments: bool = False) -> None:
+    """Fails now on a function that cannot be imported or called with its rows, a missing token, or no sandbox."""
+    with closing(RuleRewards(specs, rows=rows, has_environments=has_environments)) as rewards:
         asyncio.run(rewards.check())

@@ -12,7 +12,7 @@ from statistics import fmean, stdev
 from rljob_worker.core.records import Group
 from rljob_worker.data.loading import Dataset
 from rljob_worker.generation.base import Sampling
-from rljob_worker.rewards.total import total_reward
+from rljob_worker.rewards.total import reaches, total_reward
 from rljob_worker.rollouts.base import Rollouts
 from rljob_worker.training.context import Context
 from rljob_worker.training.dealer import Dealer
@@ -164,6 +164,6 @@ class RewardEvaluation(Evaluation):
             return
         threshold = self.context.spec.evaluation.pass_threshold
         scored = filter(None, map(self._passing_rewards, groups))
-        counts = [(len(rewards), sum(reward >= threshold for reward in rewards)) for rewards in scored]
+        counts = [(len(rewards), sum(reaches(reward, threshold) for reward in rewards)) for rewards in scored]
         for k in sorted({samples, *(1 << power for power in range(samples.bit_length()))}):
             self.context.stats.mean(f"pass@{k}", [pass_at(min(k, size), size, passed) for size, passed in counts])

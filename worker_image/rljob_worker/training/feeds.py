@@ -13,6 +13,7 @@ from rljob_worker.core.records import Group, Sample
 from rljob_worker.data.dataset import Dataset
 from rljob_worker.data.retirement import RetiringSchedule
 from rljob_worker.data.schedule import Schedule
+from rljob_worker.rewards.total import reaches
 from rljob_worker.rollouts.base import Rollouts
 from rljob_worker.training.context import Context
 from rljob_worker.training.dealer import Dealer, Dealt
@@ -114,8 +115,8 @@ class SampleFeed:
             self._context.stats.set({"replay/kept_groups": len(self._replay)})
             groups = self._replay.choose(step, groups)
             self._context.stats.set({"replay/chosen_groups": len(groups)})
-        groups = self._scoring.scored(groups)
-        rewards = [reward for group in groups for reward in self._scoring.rewards(group)]
+        groups = self._scoring.trainable(groups)
+        rewards = self._scoring.totals(groups)
         self._shown = list(islice(self._with_episodes(step, sampled, groups), spec.logging.samples_per_step))
         with self._context.stats.timed("data"):
             batch = self._dealer.samples(groups, rewards, step, self._next.result() if self._next else None)
@@ -175,7 +176,7 @@ class SampleFeed:
         """A completion without a reward has not been shown to solve its row."""
         rule, context = self._context.spec.data.retire_solved, self._context
         assert rule
-        solved = [sum(each >= rule.reward for each in self._scoring.rewards(g)) == len(g.samples) for g in groups]
+        solved = [all(reaches(total, rule.reward) for total in self._scoring.totals([group])) for group in groups]
         schedule.note(context.ranks.broadcast(solved))
         context.stats.set({"data/retired_rows": schedule.retired_rows})
         if schedule.is_exhausted:
@@ -199,7 +200,7 @@ class SampleFeed:
         traces = [trace for sample in samples for trace in sample.traces]
         tokens = sum(sample.length for sample in samples)
         self._scoring.record(groups)
-        if not self._scoring.scored(groups) and not all(sample.broken for sample in samples):
+        if not self._scoring.trainable(groups) and not all(sample.broken for sample in samples):
             self._context.reporter.warn(
                 "A step had nothing to learn from: every reward gave None for every completion. "
                 "Check the rewards with `rljob score`."

@@ -51,9 +51,10 @@ class Health:
         if steps := self._in_a_row(count, self._has_no_spread):
             fix = "Check the rewards with `rljob score --samples`. If they are right, use prompts that it solves only "
             fix += "sometimes, or raise samplesPerPrompt or sampling.temperature."
-            if self._has_had_spread and self._last[-1]["reward"] > self._at_first("reward"):
+            if self._has_had_spread and self._last[-1].get("reward", -math.inf) > self._at_first("reward"):
                 fix = "It has learnt these prompts: stop the job, or add harder ones and set data.retireSolved."
-            return f"{steps} had nothing to learn from: no prompt's completions differed in their rewards. {fix}"
+            but = " but the teacher" * (self._algorithm.name == "distill")
+            return f"{steps} had nothing to learn from{but}: no prompt's completions differed in their rewards. {fix}"
 
         def made_no_update(line: Line) -> bool:
             return line.get("updates") == line.get("non_finite_updates") == 0 and not self._has_no_spread(line)
@@ -63,7 +64,9 @@ class Health:
         return None
 
     def _has_no_spread(self, line: Line) -> bool:
-        if self._algorithm.name in ("grpo", "onlineDpo", "distill"):
+        if self._algorithm.name == "distill":  # its rewards may be there only to be logged
+            return line.get("equal_rewards_share") == 1 and any(each.weight for each in self._spec.summed_rewards)
+        if self._algorithm.name in ("grpo", "onlineDpo"):
             return line.get("equal_rewards_share") == 1 and "reward" in line
         several = line.get("rows", 0) * self._algorithm.samples_per_prompt > 1  # others may compare across prompts
         return several and line.get("reward_min", 0) == line.get("reward_max")

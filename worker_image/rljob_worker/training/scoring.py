@@ -1,5 +1,6 @@
 """Finishes the scoring of sampled groups and says how they did, in training and in evaluation alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from rljob_worker.core.pictures import thumbnail
 from rljob_worker.core.records import Episode, Group, Image, Sample
 from rljob_worker.replicas.models import Models
 from rljob_worker.rewards.model import score_with_models
-from rljob_worker.rewards.total import total_reward
+from rljob_worker.rewards.total import is_unjudged, total_reward
 from rljob_worker.training.context import Context
 from rljob_worker.training.episode_metrics import record_episodes
 
@@ -46,10 +47,15 @@ class Scoring:
         """The weighted sum of each sample that has one."""
         return [reward for reward in map(self._total, group.samples) if reward is not None]
 
-    def scored(self, groups: Sequence[Group]) -> list[Group]:
-        """Without the samples that no reward applies to, which are neither better nor worse than the others."""
-        kept = (replace(g, samples=tuple(s for s in g.samples if self._total(s) is not None)) for g in groups)
+    def trainable(self, groups: Sequence[Group]) -> list[Group]:
+        """Without the samples that nothing can be learnt from, which are neither better nor worse than the others."""
+        kept = (replace(group, samples=tuple(filter(self._is_trainable, group.samples))) for group in groups)
         return [group for group in kept if group.samples]
+
+    def totals(self, groups: Sequence[Group]) -> list[float]:
+        """The weighted sum of every sample, or NaN."""
+        totals = (self._total(sample) for group in groups for sample in group.samples)
+        return [math.nan if total is None else total for total in totals]
 
     def record(self, groups: Sequence[Group]) -> None:
         stats, samples = self.context.stats, [sample for group in groups for sample in group.samples]
@@ -105,6 +111,11 @@ class Scoring:
     @cached_property
     def _summed(self) -> list[RewardSpec]:
         return self.context.spec.summed_rewards
+
+    def _is_trainable(self, sample: Sample) -> bool:
+        if self.context.spec.algorithm.name == "distill":  # the teacher speaks where no reward applies
+            return not sample.broken and not is_unjudged(self._summed, sample.rewards)
+        return self._total(sample) is not None
 
     def _total(self, sample: Sample) -> float | None:
         if sample.broken:

@@ -70,7 +70,7 @@ def run_trainer(assignment: Assignment, spec: RLJobSpec, ranks: Ranks, reporter:
         check_embeddings(plan, sources, tokenizer, data, ranks, reporter)
         schedule = create_schedule(data.train, spec)
         code = code_identity(code_files(spec))
-        check_rewards(spec.rewards, data.first_row, bool(spec.agent and spec.agent.environments))
+        check_rewards(spec.rewards, *data.first_rows, has_environments=bool(spec.agent and spec.agent.environments))
         sampling = sampling_of(spec, folder, tokenizer)
         rules = Rules(tokenizer, sampling.stop_token_ids, context_tokens, spec.seed)
         if spec.agent and ranks.is_first:
