@@ -1,16 +1,26 @@
 """Finding out what is wrong with a reward, as a user would."""
 
+import gzip
 import json
+import os
 import statistics
+import threading
+from contextlib import chdir
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from rljob.checks.logged import Logged
+from rljob_api.manifest import load_manifest
+from rljob_api.spec.rewards import RewardSpec
+from rljob_worker.data.loading import load_data
 from tests.algorithms.toy import toy_spec
 from tests.data.test_commands import write_job
+from tests.rewards.helpers import score
 from tests.support.jobs import run_job, write_manifest
 from tests.support.manifests import rljob
-from tests.support.tiny import CHAT_TEMPLATE
+from tests.support.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
 MINE = [{"type": "python", "function": "mine:f", "timeoutSeconds": 0.5}]
 STOPPING = """
@@ -48,6 +58,17 @@ def test_breakpoints_take_turns_at_the_terminal_and_outlast_the_timeout():
 def test_quitting_the_debugger_ends_the_command():
     result = rljob("score", job_with(STOPPING, "a", "bb", "ccc"), input="q\n", timeout=120)
     assert (result.returncode != 0, result.stdout, result.stderr.count("(Pdb)")) == (True, "", 1)
+
+
+def test_interact_reads_the_terminal_too():
+    result = rljob("score", job_with(STOPPING, "abc"), input="interact\nfor n in [14]: print(size * n)\n\n")
+    assert "42" in result.stderr.partition("*interactive*")[2].partition("exiting")[0]
+
+
+def test_a_breakpoint_that_was_left_in_a_job_says_where_it_works(tmp_path, caplog):
+    (tmp_path / "left.py").write_text(STOPPING)
+    score(RewardSpec(type="python", function=f"{tmp_path}/left.py:f"), ["a"])
+    assert "it reached a breakpoint (left.py, line 5), which only `rljob score`" in caplog.text
 
 
 def test_an_exception_comes_with_its_traceback_and_its_completion():
@@ -102,6 +123,29 @@ def test_a_mended_reward_is_tried_on_the_runs_samples_with_their_rows(run):
     assert [line["reward"] for line in printed(rljob(*command, run.folder / "evaluation/step-0.jsonl"))] == [901]
     changed = rljob(*command, run.folder, "--set", "data.promptTemplate=Say {prompt}")
     assert (changed.returncode, "had another prompt in that run" in changed.stderr) == (1, True)
+
+
+SAVED = {
+    "by Windows": lambda text: text.replace("\n", "\r\n\r\n").encode("utf-16"),
+    "by jq": lambda text: json.dumps(list(map(json.loads, text.splitlines())), indent=2).encode(),
+    "by a data frame": lambda text: text.replace('"step": 1,', '"step": 1.0, "messages": null,').encode(),
+    "packed": lambda text: gzip.compress(text.encode()),
+    "midway": lambda text: (text + text[:30]).encode(),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
+def test_samples_are_read_as_they_were_saved_and_from_a_pipe(run, tmp_path, saved):
+    spec = load_manifest(run.folder.parent / "job.yaml").jobs[0].spec
+    with chdir(run.folder.parent):
+        data = load_data(spec, tiny_tokenizer(), 512)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    content = saved((run.folder / "samples.jsonl").read_text())
+    threading.Thread(target=pipe.write_bytes, args=[content], daemon=True).start()
+    groups = [group for group, _ in Logged(pipe).groups(SimpleNamespace(tokenized=lambda: (data, None)))]
+    assert [(group.example.row.id, sample.text) for group in groups for sample in group.samples] == [
+        (line["row"], line["completion"]) for line in run.samples
+    ]
 
 
 def test_a_file_that_holds_no_samples_is_refused():

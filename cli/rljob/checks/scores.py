@@ -25,7 +25,7 @@ from rljob_worker.rewards.total import total_reward
 _ROWS_AT_ONCE = 64
 
 _AddModelRewards = Callable[[list[Group]], list[Group]]
-_Groups = Iterator[tuple[Group, list[Line]]]  # with what is printed beside each sample's rewards
+_Groups = Iterator[tuple[Group, list[dict[str, Any]]]]  # with what is printed beside each sample's rewards
 
 
 def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None], logged: Logged | None = None) -> None:
@@ -47,7 +47,6 @@ def score_rows(subject: Subject, emit: Callable[[dict[str, Any]], None], logged:
 @contextmanager
 def _groups(subject: Subject, logged: Logged | None) -> Iterator[_Groups]:
     if logged:
-        logged.check()
         yield ((group, list(map(_shown, lines))) for group, lines in logged.groups(subject))
         return
     with closing(Rows(subject.spec, subject.data_sources(), blind=subject.blind)) as rows:
@@ -70,8 +69,8 @@ def _of_rows(rows: Rows, ranked: bool) -> _Groups:
         yield Group(Example(members[0], ()), samples), [{}] * len(samples)
 
 
-def _shown(line: Line) -> Line:
-    return {key: line[key] for key in ("step", "source", "row", "completion")} | {"was": line.get("reward")}
+def _shown(line: Line) -> dict[str, Any]:
+    return line.model_dump(include={"step", "source", "row", "completion"}) | {"was": line.reward}
 
 
 async def _score(

@@ -66,7 +66,11 @@ def set_trace() -> None:
                 given, shown = socket.recv_fds(self._lender, 1, 2)[1]
                 # Unbuffered, or it would swallow commands that are meant for the next process.
                 self.stdin, self.stdout = _Lines(given), os.fdopen(shown, "w", buffering=1)
-            super().interaction(*arguments)
+            own, sys.stdin = sys.stdin, self.stdin  # for `interact`
+            try:
+                super().interaction(*arguments)
+            finally:
+                sys.stdin = own
 
         def set_continue(self) -> None:
             super().set_continue()

@@ -1,6 +1,7 @@
 """Imports what a manifest names as `module:attribute`. No torch here."""
 
 import asyncio
+import bdb
 import hashlib
 import importlib
 import importlib.util
@@ -46,6 +47,8 @@ def describe_error(error: BaseException) -> str:
     ]
     own = [frame for frame in frames if "site-packages" not in frame.filename] or frames
     place = f" ({os.path.basename(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+    if isinstance(error, bdb.BdbQuit):
+        return f"it reached a breakpoint{place}, which only `rljob score` and `rljob sample` stop at"
     return f"{type(error).__name__}: {str(error)[:500]}{place}"
 
 
