@@ -104,6 +104,7 @@ def test_a_completion_passes_neither_for_instructions_nor_for_the_verdict():
         ('{"KEY": 1e3}', "stop", "no number"),
         ('{"KEY": 3} or {"KEY": 4}', "stop", "several numbers"),
         ('{"KEY": 3}, or on second thoughts', "length", "cut off"),
+        ('{"KEY":' + " \n" * 50, "length", "disable_any_whitespace"),
     ],
 )
 def test_an_unreadable_verdict_is_an_error_and_leaves_the_completion_out(reply, finish_reason, cause, caplog):
@@ -167,7 +168,8 @@ def test_what_cannot_work_is_refused_in_the_manifest(tmp_path, fields, message):
 @pytest.mark.timeout(1800)
 def test_a_job_trains_on_the_verdicts_of_a_real_server(tmp_path, actor, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sesame")
-    with served("vllm", "HuggingFaceTB/SmolLM2-135M-Instruct", "sesame", tmp_path / "server.log") as url:
+    compact = '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}'
+    with served("vllm", "HuggingFaceTB/SmolLM2-135M-Instruct", "sesame", tmp_path / "server.log", compact) as url:
         # Such a small model is no judge of anything, so it is made to vary.
         args = {"temperature": 2, "max_tokens": 128}
         both = JUDGE | {"url": url, "model": "served", "tokenEnv": "JUDGE_KEY", "explain": False, "args": args}

@@ -45,7 +45,7 @@ def answering(answer):
 
 
 @contextmanager
-def served(backend, model, key, log):
+def served(backend, model, key, log, *arguments):
     """Gives the URL of vLLM or SGLang, started as a user would, with `model` under the name `served`."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
@@ -57,7 +57,7 @@ def served(backend, model, key, log):
     quiet = {"VLLM_HOST_IP": "127.0.0.1", "SGLANG_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
     with open(log, "w") as output:
         process = subprocess.Popen(
-            [server_python(backend), "-m", *own, *common, *generation_for(backend)["args"]],
+            [server_python(backend), "-m", *own, *common, *generation_for(backend)["args"], *arguments],
             env=os.environ | quiet | {"VLLM_USE_V2_MODEL_RUNNER": "0"},
             stdout=output,
             stderr=output,

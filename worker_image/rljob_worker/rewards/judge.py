@@ -11,6 +11,8 @@ from rljob_worker.rewards.judge_case import TOP_SCORE, Case, Unreadable
 from rljob_worker.rewards.service import RewardService, as_url
 from rljob_worker.runtime.endpoint import Rejected, Unavailable
 
+_RUNAWAY_SPACES = 40  # a schema allows any number, and a weak model may never leave them
+
 
 class Judge(RewardService):
     route = "/chat/completions"
@@ -51,6 +53,8 @@ class Judge(RewardService):
         except (LookupError, TypeError, AttributeError):
             raise Misuse(f"{reply.told}, which is no chat completion. Check its url.") from None
         try:
+            if cut_off and str(text)[-_RUNAWAY_SPACES:].isspace():
+                raise Unreadable("it ran on in white space (serve it with disable_any_whitespace)")
             if cut_off:
                 raise Unreadable("it was cut off (raise max_tokens in args)")
             return case.read(str(text))
