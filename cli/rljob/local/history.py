@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rljob.local.advice import other_inputs, other_settings
 from rljob.local.inputs import compare_inputs, retrained_since_unrecorded
@@ -18,7 +17,7 @@ from rljob.local.status_files import EVENTS, STATUS
 from rljob_api.errors import ManifestError, UserError
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJobSpec
-from rljob_api.steering import changed_fields, extends, is_steerable, steered_values, with_values
+from rljob_api.steering import Values, changed_fields, extends, is_steerable, steered_values, with_values
 from rljob_api.validation import parse_spec
 from rljob_worker.checkpoints.catalog import list_checkpoints
 from rljob_worker.output.record import (
@@ -100,13 +99,15 @@ def begin(store: Store, manifest: Manifest, placed: Placed) -> Start:
         else:
             edited, step = tuple(changed_fields(before, now)), max(saved, result.step if result else 0)
             start = Start(record.uid, record.attempt + 1, False, step, edited=edited)
-            _note_unrecorded_settings(store, record, job.spec, before)
+            # Or an extension that stops before its trainer is up would pass for finished with the new settings.
+            news = {"finished": False, "result": result, "steered_before": _steered_before(record, job.spec, before)}
+            write_record(store, record.model_copy(update=news))
     store.write(SETTINGS, json.dumps(settings, indent=2).encode())
     return start
 
 
-def _note_unrecorded_settings(store: Store, record: JobRecord, spec: RLJobSpec, before: dict[str, Any]) -> None:
+def _steered_before(record: JobRecord, spec: RLJobSpec, before: Values) -> Values:
     """The checkpoints of release 0.1.0 do not hold them, so the trainer could not tell what has been edited."""
-    if not (record.made_from and record.made_from.steered) and not record.steered_before:
-        earlier = steered_values(parse_spec(with_values(spec.as_written(), before)))
-        write_record(store, record.model_copy(update={"steered_before": earlier}))
+    if (record.made_from and record.made_from.steered) or record.steered_before:
+        return record.steered_before
+    return steered_values(parse_spec(with_values(spec.as_written(), before)))
