@@ -68,7 +68,19 @@ def extends(old: Mapping[str, Any], new: Mapping[str, Any], step: int) -> bool:
     if new.get(STEPS, step + 1) <= step:
         return False
     longer = new[STEPS] != old.get(STEPS) if STEPS in new else STEPS in old or new.get(EPOCHS, 1) > old.get(EPOCHS, 1)
-    return longer or (PATIENCE in old and (PATIENCE not in new or new[PATIENCE] > old[PATIENCE]))
+    more_patient = PATIENCE in old and (PATIENCE not in new or new[PATIENCE] > old[PATIENCE])
+    return more_patient or (longer and not _ended_early(old, step))
+
+
+def what_extends(values: Mapping[str, Any], step: int) -> str:
+    """What to raise, for a run that finished at this step to train on."""
+    if _ended_early(values, step):
+        return f"{PATIENCE} above {values[PATIENCE]}"
+    return f"{STEPS} above {step}" if STEPS in values else f"{EPOCHS} above {values.get(EPOCHS, 1)}"
+
+
+def _ended_early(values: Mapping[str, Any], step: int) -> bool:
+    return PATIENCE in values and step < values.get(STEPS, step)
 
 
 def _places(spec: Any) -> Iterator[tuple[str, Any, str]]:

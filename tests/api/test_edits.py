@@ -6,7 +6,7 @@ from rljob_api.errors import ManifestError
 from rljob_api.lifecycle import Cause
 from rljob_api.protocol import Outcome, Report
 from rljob_api.status import Edit, Pinned
-from rljob_api.steering import extends, steered_values, with_values
+from rljob_api.steering import extends, steered_values, what_extends, with_values
 from rljob_api.validation import parse_spec
 from tests.api.test_lifecycle import Life, end, server, trainer
 from tests.operator.team import DECOUPLED, manifest
@@ -115,11 +115,27 @@ def test_a_refusal_is_shown_until_it_is_mended():
         ({"steps": 50, "checkpoint.patience": 2}, {"steps": 50}, True),
         ({"steps": 50, "checkpoint.patience": 2}, {"steps": 50, "checkpoint.patience": 1}, False),
         ({"steps": 10, "checkpoint.patience": 2}, {"steps": 10}, False),
+        ({"steps": 50, "checkpoint.patience": 2}, {"steps": 60, "checkpoint.patience": 2}, False),
+        ({"steps": 10, "checkpoint.patience": 2}, {"steps": 60, "checkpoint.patience": 2}, True),
     ],
 )
 def test_what_extends_a_run_that_finished_at_step_10(old, new, expected):
     old, new = ({f"spec.{field}": value for field, value in each.items()} for each in (old, new))
     assert extends(old, new, 10) is expected
+
+
+@pytest.mark.parametrize(
+    ("values", "advice"),
+    [
+        ({"spec.steps": 10, "spec.checkpoint.patience": 2}, "spec.steps above 10"),
+        ({"spec.steps": 50, "spec.checkpoint.patience": 2}, "spec.checkpoint.patience above 2"),
+        ({}, "spec.epochs above 1"),
+    ],
+)
+def test_the_advice_to_train_on_extends_the_run(values, advice):
+    assert what_extends(values, 10) == advice
+    field, _, least = advice.split()
+    assert extends(values, values | {field: int(least) + 1}, 10)
 
 
 def test_accepted_values_undo_any_edit():

@@ -1,10 +1,15 @@
 """checkpoint.keepBest and patience. The evaluation's metric is scripted, so that the best step is known."""
 
 import json
+import re
 
 import pytest
 import torch
 
+from rljob.local.summary import summarize
+from rljob_api.errors import ManifestError
+from rljob_api.validation import parse_spec
+from rljob_worker.output.store import Store
 from tests.support.jobs import run_job, write_rows
 from tests.support.runs.specs import GRPO, SFT, TWO_PODS, checkpoints_of, weights_of
 from tests.training.test_steering import at_rate, stop_after
@@ -44,9 +49,11 @@ def assert_ended(result, step, best):
     ],
 )
 def test_the_job_stops_when_patience_ends_and_its_model_is_the_first_best(folder, sign, layout):
-    result = run_job(scripted(folder, sign, patience=2) | layout, folder)
+    result = run_job(spec := scripted(folder, sign, patience=2) | layout, folder)
     assert_ended(result, step=4, best=2)
     card = (result.folder / "model/README.md").read_text()
+    summary = summarize(Store(str(result.folder)), parse_spec(spec))
+    assert re.findall(r"Evaluation at step (\d)", summary) == ["0", "2", "4"]
     assert "| metric | step 0 | step 2 |" in card and f"| `eval/score` | {sign * 0.0:.4g} | {sign * 3} |" in card
 
 
@@ -54,7 +61,8 @@ def test_the_job_stops_when_patience_ends_and_its_model_is_the_first_best(folder
 def test_the_best_and_the_count_outlast_a_resume_and_more_patience_extends_the_job(folder):
     stop_after(3, spec := scripted(folder, patience=2), folder)
     assert_ended(run_job(spec, folder), step=4, best=2)
-    assert_ended(run_job(spec | {"steps": 20}, folder), step=4, best=2)
+    with pytest.raises(ManifestError, match=r"also raise spec\.checkpoint\.patience above 2"):
+        run_job(spec | {"steps": 20}, folder)
 
     result = run_job(scripted(folder, patience=4), folder)
     assert_ended(result, step=8, best=6)

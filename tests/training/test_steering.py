@@ -1,6 +1,8 @@
 """A run whose settings are changed on the way, or after its end, under `rljob run`."""
 
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -131,7 +133,7 @@ def test_a_job_stays_with_the_model_that_it_began_with_when_that_job_is_extended
 def test_a_finished_run_takes_edits_only_with_more_steps_and_says_how_to_fork(folder, run):
     run(spec := SFT | {"steps": 1})
     for overrides, words in [
-        (["models.actor.optimizer.learningRate=0.5"], "also raise steps"),
+        (["models.actor.optimizer.learningRate=0.5"], "also raise spec.steps above 1"),
         (["export.dtype=bfloat16"], "use: rljob export"),
         (["steps=2", "seed=1"], r"other settings: spec\.seed\.\nTo fork it from its model"),
     ]:
@@ -139,6 +141,27 @@ def test_a_finished_run_takes_edits_only_with_more_steps_and_says_how_to_fork(fo
             run(spec, overrides=overrides)
     assert "it goes on with other values of spec.steps, spec.epochs" in run(spec, overrides=["steps=null", "epochs=1"])
     assert [line["step"] for line in read_rows(folder / "outputs/test/metrics.jsonl")] == [1, 2, 3]
+
+
+@slow
+def test_an_extension_that_stops_before_its_trainer_is_up_does_not_pass_for_finished(folder):
+    run_job(SFT | {"steps": 1}, folder)
+    with start_job(longer := SFT | {"steps": 2}, folder):
+        pass
+    assert [line["step"] for line in read_rows(folder / "output/metrics.jsonl")] == [1]
+    assert [line["step"] for line in run_job(longer, folder).metrics] == [1, 2]
+
+
+@slow
+@pytest.mark.parametrize("length", [{"steps": 3}, {"steps": None, "epochs": 1}])
+def test_a_fork_from_the_last_step_is_advised_to_be_longer_and_warns_if_it_is_not(folder, run, length):
+    run(spec := SFT | length | {"checkpoint": {"everySteps": 3}})
+    with pytest.raises(ManifestError) as refusal:
+        run(spec, overrides=["seed=1"])
+    output, *settings = shlex.split(re.search("add: (.*)", str(refusal.value))[1])[1::2]
+    assert "Nothing is trained" not in run(spec, overrides=["seed=1", *settings], output=output)
+    assert len(read_rows(Path(output, "metrics.jsonl"))) == 6
+    assert "Nothing is trained" in run(spec, overrides=["seed=1", settings[0]], output="idle")
 
 
 @slow

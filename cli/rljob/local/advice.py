@@ -9,12 +9,12 @@ from typing import Any
 
 from rljob.local.inputs import compare_inputs
 from rljob.local.order import Placed
-from rljob.local.settings import FILE_PREFIX
+from rljob.local.settings import FILE_PREFIX, steered_among
 from rljob_api.manifest import Manifest
 from rljob_api.spec import RLJobSpec
-from rljob_api.steering import is_steerable
+from rljob_api.steering import is_steerable, what_extends
 from rljob_worker.output.inputs import listed
-from rljob_worker.output.record import MODEL, JobRecord
+from rljob_worker.output.record import MODEL, JobRecord, result_of
 from rljob_worker.output.store import Store
 from rljob_worker.weights.files import CONFIG
 
@@ -43,8 +43,9 @@ def other_settings(
         f"{placed.output} holds {'a finished' if finished else 'an unfinished'} run with other settings: "
         f"{listed(described)}."
     ]
-    if all(map(is_steerable, changes)) and placed.job.spec.algorithm.trains:
-        lines.append("To train on with them, also raise steps above the step that it finished at.")
+    result = result_of(Store(placed.output), record)
+    if result and all(map(is_steerable, changes)):
+        lines.append(f"To train on with them, also raise {what_extends(steered_among(old), result.step)}.")
     if all(field.startswith("spec.export.") for field in changes):
         lines.append(f"To write its model in another form, or push it, use: rljob export {shlex.quote(placed.output)}")
     # After a change of these settings, the inputs would differ because of it.
@@ -53,7 +54,8 @@ def other_settings(
     if bound := [name for name in replaced if name.startswith(_inputs_of_checkpoints(placed.job.spec))]:
         lines.append(f"These inputs have changed too, so it cannot go on from a checkpoint: {listed(bound)}.")
     if not bound and saved and comparable and _can_go_on(placed.job.spec, old, changes, saved):
-        lines.append(f"To fork it from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed)}")
+        length = _length_beyond(saved, placed.job.spec, old, is_last=bool(finished and result and result.step == saved))
+        lines.append(f"To fork it from its checkpoint of step {saved}, {_how_to_go_on(manifest, placed, length)}")
     elif Store(placed.output).exists(f"{MODEL}/{CONFIG}"):
         lines.append(f"To fork it from its model, run a job with {placed.output}/{MODEL} as models.actor.path.")
     return "\n".join([*lines, f"To keep it as it is, undo the change. {_how_to_start_over(placed)}"])
@@ -88,12 +90,23 @@ def _can_go_on(spec: RLJobSpec, old: dict[str, Any], changes: list[str], saved: 
     return long_enough and not other_rows
 
 
-def _how_to_go_on(manifest: Manifest, placed: Placed) -> str:
+def _length_beyond(saved: int, spec: RLJobSpec, old: dict[str, Any], is_last: bool) -> dict[str, int]:
+    """A fork counts from the first job's step 1, so one that is no longer than its checkpoint would train nothing."""
+    if spec.steps:
+        return {"steps": 2 * saved} if spec.steps == saved else {}
+    epochs = spec.epochs or 1
+    return {"epochs": epochs + 1} if is_last and epochs == old.get("spec.epochs", 1) else {}
+
+
+def _how_to_go_on(manifest: Manifest, placed: Placed, length: dict[str, int]) -> str:
     """A job never writes to the folder that it goes on from, so it needs another."""
     free = next(folder for number in count(2) if not Store(folder := f"{placed.output}-{number}").children())
     if len(manifest.jobs) > 1:  # --set and --output would apply to all of them
-        return f"move it to {free}, and give {placed.job.name} this in the manifest: resumeFrom: {_resume_from(free)}"
-    return f"add: {shlex.join(['--output', free, '--set', f'resumeFrom={_resume_from(placed.output)}'])}"
+        fields = " and ".join(f"{key}: {value}" for key, value in {"resumeFrom": _resume_from(free), **length}.items())
+        return f"move it to {free}, and give {placed.job.name} this in the manifest: {fields}"
+    settings = {"resumeFrom": _resume_from(placed.output), **length}
+    flags = [flag for key, value in settings.items() for flag in ("--set", f"{key}={value}")]
+    return f"add: {shlex.join(['--output', free, *flags])}"
 
 
 def _resume_from(folder: str) -> str:

@@ -10,7 +10,7 @@ from rljob.local.display import short_path
 from rljob.terminal import headline, printable
 from rljob_api.spec import RLJobSpec
 from rljob_worker.output.lines import METRICS, SAMPLES, whole_lines
-from rljob_worker.output.record import MODEL
+from rljob_worker.output.record import MODEL, read_record
 from rljob_worker.output.store import Store
 
 _SAMPLES_SHOWN = 4
@@ -23,7 +23,11 @@ Line = dict[str, Any]
 def summarize(store: Store, spec: RLJobSpec) -> str:
     first, last = _first_and_last_samples(store)
     parts = [_samples("Before training" if last else "Samples", first), _samples("After training", last)]
-    parts.append("\n".join([*_results(list(_lines(store, METRICS)), spec), *_places(store, spec.rehearsal)]))
+    record = read_record(store)
+    model_step = record.result.model_step if record and record.result else None
+    parts.append(
+        "\n".join([*_results(list(_lines(store, METRICS)), spec, model_step), *_places(store, spec.rehearsal)])
+    )
     return printable("\n\n".join(filter(None, parts)))
 
 
@@ -63,7 +67,7 @@ def _excerpt(value: Any, length: int) -> str:
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
-def _results(metrics: list[Line], spec: RLJobSpec) -> Iterator[str]:
+def _results(metrics: list[Line], spec: RLJobSpec, model_step: int | None) -> Iterator[str]:
     name = "reward" if any("reward" in line for line in metrics) else "loss"
     values = [line[name] for line in metrics if line.get(name) is not None]
     if count := min(_STEPS_AVERAGED, len(values) - 1 if values else 0):
@@ -71,7 +75,8 @@ def _results(metrics: list[Line], spec: RLJobSpec) -> Iterator[str]:
         yield f"{name.capitalize()}: {values[0]:.3g} at the first step, {statistics.fmean(values[-count:]):.3g} {end}"
     evaluations = [(line["step"], headline({k: v for k, v in line.items() if "eval/" in k})) for line in metrics]
     evaluations = [(step, text) for step, text in evaluations if text]
-    for step, text in evaluations[:1] + evaluations[1:][-1:]:
+    best = [(step, f"{text}  (the model's step)") for step, text in evaluations[1:-1] if step == model_step]
+    for step, text in evaluations[:1] + best + evaluations[1:][-1:]:
         yield f"Evaluation at step {step}: {text}"
     if any("pass@" in text for _, text in evaluations):
         named = spec.evaluation.pass_reward

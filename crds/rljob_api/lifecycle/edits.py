@@ -5,7 +5,7 @@ from rljob_api.lifecycle.turn import MAX_MESSAGE_LENGTH, Turn
 from rljob_api.lifecycle.workers import Cause
 from rljob_api.spec import RLJobSpec
 from rljob_api.status import Phase, Steering
-from rljob_api.steering import changed_fields, extends, steered_values
+from rljob_api.steering import changed_fields, extends, steered_values, what_extends
 
 REFUSED = "EditRefused"
 _REFUSAL = "The last edit is ignored, and the job keeps its earlier settings until that is mended."
@@ -25,7 +25,7 @@ def follow_edit(turn: Turn, spec: RLJobSpec) -> None:
     status.steering = Steering(generation=generation, values=values)
     step = status.progress.step
     if status.phase is Phase.SUCCEEDED and not (spec.algorithm.trains and extends(old.values, values, step)):
-        advice = f" Raise spec.steps above {step} to train on." if spec.algorithm.trains else ""
+        advice = f" Raise {what_extends(values, step)} to train on." if spec.algorithm.trains else ""
         status.message = f"Finished at step {step}, before the edit of {fields}.{advice}"
         return
     if status.phase is Phase.SUCCEEDED:

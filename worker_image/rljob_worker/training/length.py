@@ -17,6 +17,11 @@ def fit_length(context: Context, output: OutputFolder, step: int, scheduled_befo
     if step > context.scheduled_steps:
         warn(f"The job was to end at step {total}, but had trained {step} steps by then. It ends with those.")
         context.end_at(step)
+    elif step == context.scheduled_steps and output.history is not output.store and context.spec.algorithm.trains:
+        warn(
+            f"Nothing is trained: the job ends at step {step}, which is that of spec.resumeFrom's checkpoint. Steps "
+            "and epochs count from the start of the first job, so raise them."
+        )
     elif step < total and scheduled_before and step <= scheduled_before != total:
         schedule = context.spec.models.actor.optimizer.model_copy(update={"learning_rate": 1.0})
         last, following = learning_rate(schedule, step, scheduled_before), learning_rate(schedule, step + 1, total)
