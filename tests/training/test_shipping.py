@@ -13,7 +13,10 @@ from safetensors.torch import load_file
 from rljob.exporting.command import export_model
 from rljob.exporting.trained import find_trained
 from rljob_api.errors import UserError
-from rljob_api.validation import parse_job
+from rljob_api.status import Edit
+from rljob_api.validation import parse_job, parse_spec
+from rljob_worker.output.card import model_card
+from rljob_worker.output.origin import Origin, public_spec
 from tests.support.jobs import read_rows, run_job, write_manifest, write_rows
 from tests.support.manifests import rljob
 from tests.support.runs.specs import GRPO, SFT, TWO_PODS, weights_of
@@ -54,6 +57,34 @@ def test_a_job_rounds_its_model_and_a_checkpoint_gives_the_same_files_or_the_exa
         exported(output, folder / "none", step=1)
     with pytest.raises(UserError, match="is not empty"):
         exported(output, folder / "same")
+
+
+def test_a_spec_whose_url_is_a_secret_can_be_read_again(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", url := "https://private-host/v1")
+    judge = {"type": "judge", "url": url, "model": "m", "rubric": "Is it kind?"}
+    spec = parse_spec(GRPO | {"rewards": [judge], "envFrom": [{"secretRef": {"name": "keys"}}]})
+    assert parse_spec(public_spec(spec)).rewards[0].url == "https://..."
+
+
+def test_a_card_sets_apart_the_edits_that_its_weights_never_saw():
+    origin = Origin(job_name="test", spec=SFT, base="tiny", end_tokens=[])
+    edits = [Edit(step=step, field="spec.steps", was=step, now=step + 1) for step in (4, 5)]
+    seen, later = model_card(origin, 4, [], edits, False).split("only after this model's step")
+    assert "From step 4" in seen and "From step 5" not in seen and "From step 5" in later
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["finished", "-o", "s3://bucket/model"], "is a URI"),
+        pytest.param(["finished/checkpoints/step-000002-attempt-0", "--step=3"], "is one checkpoint", marks=slow),
+    ],
+)
+def test_arguments_that_the_command_cannot_follow_are_refused(tmp_path, arguments, words):
+    folder = shutil.copytree(RELEASED, tmp_path / "job")
+    before = set(folder.iterdir())
+    refused = rljob("export", *arguments, cwd=folder)
+    assert refused.returncode and words in refused.stderr and set(folder.iterdir()) == before
 
 
 @slow
@@ -146,10 +177,12 @@ def test_a_job_and_the_command_push_through_the_real_client(folder):
         assert f"It is at {hub.url}/{name}/commit/" in done.stdout, done.stderr
         assert (hub.repositories[name], hub.private) == (files_of(folder / "outputs/test/model"), {name: True})
 
-        hub.repositories[name] |= {"model.safetensors": b"would be loaded first", "notes.txt": b"stays"}
+        stale = dict.fromkeys(("model.safetensors", "added_tokens.json", "additional_chat_templates/a.jinja"), b"old")
+        others = dict.fromkeys(("notes.txt", "model-v1/model.safetensors", "tokenizers/tokenizer.json"), b"stays")
+        hub.repositories[name] |= stale | others
         again = command("export", "outputs/test", "--step=2", "--dtype=bfloat16", f"--push={name}")
         assert again.returncode == 0, again.stderr
-        assert hub.repositories[name] == files_of(folder / "test-step-2") | {"notes.txt": b"stays"}
+        assert hub.repositories[name] == files_of(folder / "test-step-2") | others
 
         command("export", "outputs/test", "--push=team/open", "--public", "--branch=v1")
         assert (hub.repositories["team/open@v1"], hub.private["team/open"]) == (files_of(folder / "test-step-3"), False)

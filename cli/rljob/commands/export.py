@@ -26,7 +26,7 @@ def export(
         str, typer.Argument(metavar="FOLDER", help="A job's output folder or URI, or a checkpoint in it.")
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder.  [default: NAME-step-N]")
+        str | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder.  [default: NAME-step-N]")
     ] = None,
     step: Annotated[int | None, typer.Option(min=1, help=_STEP_HELP)] = None,
     best: Annotated[bool, typer.Option("--best", help="The best step so far, by checkpoint.keepBest.")] = False,
@@ -43,6 +43,8 @@ def export(
         raise ManifestError("--best: --step is given too. Keep one of them.")
     if (branch or public) and not push:
         raise ManifestError(f"--{'branch' if branch else 'public'}: it needs --push OWNER/NAME.")
+    if output and "://" in output:
+        raise ManifestError(f"--output: {output} is a URI. Name a folder on this machine, and copy it from there.")
     if not all(map(importlib.util.find_spec, ("torch", "transformers", "fsspec", "xxhash"))):
         raise UserError('exporting needs the worker\'s packages. In the repository, run: pip install ".[worker]"')
 
@@ -52,6 +54,6 @@ def export(
     pushed = {"repository": push, "private": not public, "branch": branch} if push else None
     settings = {"dtype": dtype and dtype.value, "mergeLora": merge_lora, "push": pushed}
     try:
-        export_model(find_trained(folder, step, best, manifest), output, settings, base)
+        export_model(find_trained(folder, step, best, manifest), Path(output) if output else None, settings, base)
     except OSError as error:  # such as a full disk, or a hub that is out of reach
         raise UserError(f"{error} Mend that, and run the same command again.") from None

@@ -1,5 +1,6 @@
 """Writes what the job itself would have written, had it ended at that step with these settings."""
 
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -42,6 +43,8 @@ def export_model(trained: Trained, output: Path | None, settings: dict[str, Any]
     output = output or Path(f"{origin.job_name}-step-{trained.step}")
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"--output: {output} is not empty. Name a new folder.")
+    if output.resolve() == Path.cwd():
+        raise UserError("--output: the working directory cannot be replaced. Name a new folder.")
     if not (spec.export.merge_lora or isinstance(trained.weights, SavedActor)):
         raise UserError(f"Step {trained.step} has no checkpoint, and only that has the adapters apart. Give --step.")
     if push := spec.export.push:
@@ -56,7 +59,9 @@ def export_model(trained: Trained, output: Path | None, settings: dict[str, Any]
         try:
             address = push_folder(output, push, "--push", f"{origin.job_name}, step {trained.step}")
         except ConnectionError as error:
-            raise UserError(f"{error} Push it later: hf upload {push.repository} {output}") from None
+            branch = ["--revision", push.branch] if push.branch else []
+            later = shlex.join(["hf", "upload", push.repository, str(output), ".", *branch])
+            raise UserError(f"{error} Push it later: {later}") from None
         print(printable(f"It is at {address}"))
 
 

@@ -24,6 +24,7 @@ from rljob_worker.runtime.reporting import Reporter
 from rljob_worker.weights.files import GENERATION_CONFIG
 
 _CHECKPOINT_PATH = re.compile(rf"(?:(.*)/)?{CHECKPOINTS}/step-(\d+)-attempt-\d+/?")
+_WHAT_TO_NAME = f"Name the output folder of a job that trains, or a {CHECKPOINTS}/step-N-attempt-A with that name."
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Trained:
 
 
 def find_trained(folder: str, step: int | None, best: bool, manifest: Path | None) -> Trained:
-    if (named := _CHECKPOINT_PATH.fullmatch(folder)) and not (step or best):
+    if named := _CHECKPOINT_PATH.fullmatch(folder):
+        if step or best:
+            raise UserError(
+                f"--{'step' if step else 'best'}: {folder} is one checkpoint. Name the job's output folder."
+            )
         folder, step = named[1] or ".", int(named[2])
     with usable("FOLDER", folder):
         store = Store(folder)
@@ -61,7 +66,7 @@ def find_trained(folder: str, step: int | None, best: bool, manifest: Path | Non
     else:
         whole = {each.step for each in list_checkpoints(store) if each not in search.passed_over and each.step != step}
         steps = ", ".join(map(str, sorted(whole | ({result.model_step} if result else set()))))
-        fix = f"Give one of these as --step: {steps}." if steps else "Name the output folder of a job that trains."
+        fix = f"Give one of these as --step: {steps}." if steps else _WHAT_TO_NAME
         raise UserError(f"{folder} has no whole checkpoint{f' of step {step}' if step else ''}. {fix}")
     origin = Origin.model_validate(state["origin"]) if state.get("origin") else _unrecorded(store, record, manifest)
     return Trained(store, step, weights, origin, state)

@@ -10,6 +10,7 @@ from rljob_api.status import Edit
 from rljob_worker.output.origin import Origin
 
 CARD = "README.md"
+_LATER = "These were changed only after this model's step, so it was trained with the earlier values:"
 
 Line = dict[str, Any]
 
@@ -27,7 +28,6 @@ def model_card(origin: Origin, step: int, metrics: Iterable[Line], edits: Sequen
     base = f"the model of the job `{actor['fromJob']}`" if "fromJob" in actor else f"`{actor['path']}`"
     base += f" at commit `{origin.revision}`" if origin.revision else ""
     manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": origin.job_name}, "spec": origin.spec}
-    changes = [f"- From step {edit.step}, {edit}" for edit in edits]
     parts = [
         f"---\n{_as_yaml(header)}---",
         f"# {origin.job_name}",
@@ -36,9 +36,14 @@ def model_card(origin: Origin, step: int, metrics: Iterable[Line], edits: Sequen
         "## Manifest",
         "Settings of pods and trackers are left out, and so is text that may be secret.",
         f"````yaml\n{_as_yaml(manifest)}````",
-        *(["These settings were changed during the run:", "\n".join(changes)] if changes else []),
+        *_edits("These settings were changed during the run:", [edit for edit in edits if edit.step <= step]),
+        *_edits(_LATER, [edit for edit in edits if edit.step > step]),
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _edits(title: str, edits: list[Edit]) -> list[str]:
+    return [title, "\n".join(f"- From step {edit.step}, {edit}" for edit in edits)] if edits else []
 
 
 def _scores(lines: list[Line]) -> Iterator[str]:

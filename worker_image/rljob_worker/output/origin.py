@@ -1,5 +1,6 @@
 """What it takes beside trained weights to make a model of them. Every checkpoint holds it. No torch here."""
 
+import re
 from typing import Any
 
 from rljob_api.protocol import Message
@@ -35,5 +36,11 @@ def _without_secrets(value: Any, redact: Redactor, hides_text: bool) -> Any:
     if isinstance(value, list):
         return [_without_secrets(item, redact, hides_text) for item in value]
     if isinstance(value, str):
-        return _HIDDEN if hides_text else redact(value) if "://" in value else value
+        return _HIDDEN if hides_text else _redacted(value, redact) if "://" in value else value
     return value
+
+
+def _redacted(text: str, redact: Redactor) -> str:
+    """A URL stays one, even if a secret variable holds all of it. `rljob export` has to read the spec again."""
+    scheme, hidden = re.match(r"\w+://", text), redact(text)
+    return f"{scheme[0]}{_HIDDEN}" if scheme and not hidden.startswith(scheme[0]) else hidden

@@ -1,8 +1,9 @@
 """Uploads a model's folder to the Hugging Face hub. No torch here."""
 
+import glob
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
@@ -10,9 +11,14 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineMod
 from rljob_api.errors import UserError
 from rljob_api.spec.export import PushSpec
 from rljob_worker.runtime.hub import outage_behind
+from rljob_worker.weights.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES
 
-# Loaders would prefer some of these to the files that are pushed.
-_OF_AN_EARLIER_MODEL = ["model*.safetensors*", "adapter_model.safetensors", "adapter_config.json", "config.json"]
+# Loaders would prefer these to the files that are pushed, or mix the two.
+_OF_AN_EARLIER_MODEL = (
+    *("model.safetensors", "model.safetensors.index.json", "model-[0-9]*.safetensors", "adapter_model.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-[0-9]*.bin"),
+    *(CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, *TOKENIZER_FILES, "additional_chat_templates/*"),
+)
 
 
 def prepare_repository(push: PushSpec, field: str) -> None:
@@ -27,15 +33,22 @@ def prepare_repository(push: PushSpec, field: str) -> None:
 
 def push_folder(folder: Path, push: PushSpec, field: str, message: str) -> str:
     """Gives the commit's address."""
+    api = HfApi()
     with _explained(push, field):
-        commit = HfApi().upload_folder(
+        earlier = filter(is_of_a_model, api.list_repo_files(push.repository, revision=push.branch))
+        commit = api.upload_folder(
             repo_id=push.repository,
             folder_path=folder,
             revision=push.branch,
             commit_message=message,
-            delete_patterns=_OF_AN_EARLIER_MODEL,
+            delete_patterns=list(map(glob.escape, earlier)),
         )
     return commit.commit_url
+
+
+def is_of_a_model(file: str) -> bool:
+    """Of the one at the top of a repository. In the client's own patterns, * would also reach into folders."""
+    return any(PurePosixPath("/", file).match(f"/{pattern}") for pattern in _OF_AN_EARLIER_MODEL)
 
 
 @contextmanager
