@@ -16,7 +16,7 @@ from rljob_api.manifest import Manifest, load_manifest
 from rljob_api.overrides import apply_overrides
 from rljob_api.spec.job import RLJob
 from rljob_api.status import Phase
-from rljob_api.steering import changed_fields, extends, steered_values
+from rljob_api.steering import changed_fields, extends, steered_values, what_extends
 from rljob_api.validation import parse_job, parse_spec
 from rljob_operator.jobs.cluster import ClusterSource
 from rljob_operator.jobs.history import Json, names_of
@@ -49,7 +49,7 @@ def _refuse_idle_edit(job: Job) -> None:
     spec, old, step = parse_spec(job.manifest["spec"]), status.steering.values, status.progress.step
     new = steered_values(spec, with_defaults=False)
     if (fields := changed_fields(old, new)) and not (spec.algorithm.trains and extends(old, new, step)):
-        train_on = f"To train on with them, also raise steps above {step}. " * spec.algorithm.trains
+        train_on = f"To train on with them, also raise {what_extends(new, step)}. " * spec.algorithm.trains
         fix = f"{train_on}To start over, submit it with another --name."
         raise ApiError(409, f"{job.name} has finished, with other values of {', '.join(fields)}. {fix}")
 

@@ -64,7 +64,7 @@ def test_kubectl_rljob_submits_local_files_and_follows_the_job_to_its_end(team, 
     assert ["short", "Succeeded", "3/3"] in [line.split()[:3] for line in command("list").splitlines()]
     assert "succeeded already" in command("submit", project / "job.yaml", "--name=short", "--set=steps=3")
     other_rate = "--name=short", "--set=models.actor.optimizer.learningRate=0.5"
-    with pytest.raises(UserError, match=r"has finished, with other values of .*learningRate.*raise steps above 3"):
+    with pytest.raises(UserError, match=r"has finished, with other values of .*learningRate.*spec.steps above 3"):
         command("submit", project / "job.yaml", *other_rate, "--set=steps=3")
     assert team.request("GET", JOBS, "short")["metadata"]["generation"] == 1
     assert "would be accepted" in command("submit", project / "job.yaml", *other_rate, "--set=steps=4", "--dry-run")
