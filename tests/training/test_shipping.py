@@ -17,7 +17,7 @@ from rljob_api.status import Edit
 from rljob_api.validation import parse_job, parse_spec
 from rljob_worker.output.card import model_card
 from rljob_worker.output.origin import Origin, public_spec
-from tests.support.jobs import read_rows, run_job, write_manifest, write_rows
+from tests.support.jobs import manifest_of, read_rows, run_job, write_manifest, write_rows
 from tests.support.manifests import rljob
 from tests.support.runs.specs import GRPO, SFT, TWO_PODS, weights_of
 from tests.support.tiny import plain_model, tiny_model
@@ -138,6 +138,30 @@ def test_an_eval_job_scores_a_checkpoint_as_its_own_job_did(folder, actor, alloc
         evaluation | {"models": {"actor": {"path": "./other"}}, "allocation": "d1"}, folder, "x", check=False
     )
     assert failed.status.reason in ("CheckpointIncompatible", "ModelChanged")
+
+
+@slow
+def test_an_eval_job_without_a_step_says_which_it_scored_and_is_not_passed_off_for_a_later_one(folder, run):
+    run(SFT | {"steps": 3}, output="trained")
+    evaluation = {name: GRPO[name] for name in ("rewards", "sampling", "data")} | {"algorithm": {"name": "eval"}}
+    evaluation |= {"models": {"actor": {"path": "./tiny"}}, "resumeFrom": {"path": "trained"}}
+    printed = run(evaluation)
+    assert "those of the checkpoint of step 2." in printed and "model/ is of step 3" in printed
+    assert "already finished" in run(evaluation)
+    run(SFT | {"steps": 4}, output="trained")
+    with pytest.raises(UserError, match="now at step 4, and step 2 was scored"):
+        run(evaluation)
+
+
+@slow
+def test_adapters_are_exported_on_their_own_base_after_its_job_is_extended(folder, run):
+    first = manifest_of(SFT | {"steps": 1}, "first")
+    run(first, manifest_of(SFT | {"models": {"actor": {"fromJob": "first", **LORA}}, "steps": 1}, "second"))
+    run(first, overrides=["steps=2"])
+    second = folder / "outputs/second"
+    torch.testing.assert_close(weights_of(exported(second, folder / "merged"), ""), weights_of(second))
+    config = json.loads((exported(second, folder / "alone", mergeLora=False) / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"].endswith("first/exports/result-1")
 
 
 @slow

@@ -2,7 +2,7 @@
 
 import json
 import re
-from contextlib import chdir
+from contextlib import chdir, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from rljob_worker.checkpoints.catalog import list_checkpoints
 from rljob_worker.checkpoints.search import Search
 from rljob_worker.data.template import job_template
 from rljob_worker.output.origin import Origin, public_spec
-from rljob_worker.output.record import CHECKPOINTS, MODEL, JobRecord, read_record, result_of
+from rljob_worker.output.record import CHECKPOINTS, MODEL, JobRecord, Result, read_record, result_of
 from rljob_worker.output.store import Store, usable
 from rljob_worker.runtime.hub import is_on_hub
 from rljob_worker.runtime.ranks import Ranks
@@ -69,7 +69,19 @@ def find_trained(folder: str, step: int | None, best: bool, manifest: Path | Non
         fix = f"Give one of these as --step: {steps}." if steps else _WHAT_TO_NAME
         raise UserError(f"{folder} has no whole checkpoint{f' of step {step}' if step else ''}. {fix}")
     origin = Origin.model_validate(state["origin"]) if state.get("origin") else _unrecorded(store, record, manifest)
-    return Trained(store, step, weights, origin, state)
+    return Trained(store, step, weights, _with_pinned_base(origin, record), state)
+
+
+def _with_pinned_base(origin: Origin, record: JobRecord | None) -> Origin:
+    """If the job that fromJob names has been extended, the model that this one began with has moved."""
+    earlier_job, name = origin.base.removesuffix(f"/{MODEL}"), origin.spec["models"]["actor"].get("fromJob")
+    if not record or name not in record.job_results or earlier_job == origin.base:
+        return origin
+    step = record.job_results[name]
+    with suppress(UserError, ConnectionError), usable("--base", earlier_job):  # then --base can still name it
+        base = Result(step=step, model_step=step).folder_in(Store(earlier_job))
+        return origin.model_copy(update={"base": base.location})
+    return origin
 
 
 def _unrecorded(store: Store, record: JobRecord | None, file: Path | None) -> Origin:

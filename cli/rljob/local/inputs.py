@@ -1,5 +1,6 @@
 """Whether the models, data and code that made a finished run are still the same. No torch here."""
 
+import json
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ from rljob_api.errors import UserError
 from rljob_api.manifest import Manifest
 from rljob_api.plan import Replica, make_plan
 from rljob_api.spec import RLJobSpec
+from rljob_worker.checkpoints.catalog import list_checkpoints
 from rljob_worker.output.inputs import Inputs, differing, listed
+from rljob_worker.output.lines import METRICS
 from rljob_worker.output.record import MODEL, JobRecord, read_record
 from rljob_worker.output.store import Store, usable
 from rljob_worker.runtime.hub import is_on_hub
@@ -57,7 +60,16 @@ def compare_inputs(record: JobRecord, manifest: Manifest, placed: Placed) -> Com
             with found.checking("spec.resumeFrom.path", spec.resume_from.path):
                 other = read_record(Store(spec.resume_from.path))
                 found.replaced += ["spec.resumeFrom"] if other and other.uid != record.resumed_from else []
+                if not (spec.algorithm.trains or spec.resume_from.step):
+                    found.replaced += _newer_checkpoint(Store(spec.resume_from.path), Store(placed.output))
     return found
+
+
+def _newer_checkpoint(trained: Store, evaluated: Store) -> list[str]:
+    """An eval job that names no step asks for the newest."""
+    newest = max((each.step for each in list_checkpoints(trained) if each.is_committed(trained)), default=0)
+    scored = json.loads(evaluated.read(METRICS) or b"{}").get("checkpoint_step", newest)
+    return [f"spec.resumeFrom (now at step {newest}, and step {scored:.0f} was scored)"] if newest > scored else []
 
 
 def retrained_since_unrecorded(record: JobRecord, placed: Placed) -> list[str]:

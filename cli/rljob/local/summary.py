@@ -78,6 +78,8 @@ def _results(metrics: list[Line], spec: RLJobSpec, model_step: int | None) -> It
     best = [(step, f"{text}  (the model's step)") for step, text in evaluations[1:-1] if step == model_step]
     for step, text in evaluations[:1] + best + evaluations[1:][-1:]:
         yield f"Evaluation at step {step}: {text}"
+    for step in (line["checkpoint_step"] for line in metrics if spec.resume_from and "checkpoint_step" in line):
+        yield f"The weights are those of the checkpoint of step {step:.0f}."
     if any("pass@" in text for _, text in evaluations):
         named = spec.evaluation.pass_reward
         reward = f"the reward {named}" if named else "the total reward"
