@@ -64,7 +64,7 @@ def test_one_run_has_every_step_through_an_outage_and_an_edit(folder):
             stack.enter_context(mlflow_server(python, folder, port))
             release(folder)
             job.finish()
-        stop_after(5, spec | {"steps": 6}, folder)
+        stop_after(5, spec | {"steps": 6, "checkpoint": {"everySteps": 5}}, folder)
         result = run_job(spec | at_rate(0.02) | {"steps": 6}, folder)
         read = subprocess.run([python, "-c", READ, url], env=os.environ | QUIET, capture_output=True, text=True)
         wrong = {"logging": {"mlflow": {"experiment": "a", "url": f"{url}/elsewhere"}}}
@@ -74,5 +74,6 @@ def test_one_run_has_every_step_through_an_outage_and_an_edit(folder):
     name, status, parameters, tags, history = json.loads(read.stdout)
     assert (name, status, parameters["steps"], parameters["algorithm.name"]) == ("test", "FINISHED", "4", "grpo")
     assert (tags["edited.steps"], tags["edited.models.actor.optimizer.learningRate"]) == ("6", "0.02")
+    assert tags["edited.checkpoint.everySteps"] == "2"  # edited, and then back
     for ours, theirs in (("reward", "reward"), ("loss", "loss"), ("eval/pass@1", "eval/pass_at_1")):
         assert sorted(history[theirs]) == [[line["step"], line[ours]] for line in result.metrics if ours in line]

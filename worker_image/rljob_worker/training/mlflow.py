@@ -78,8 +78,9 @@ class MlflowRun:
             run = self._call("runs/create", experiment_id=experiment, start_time=_now(), **named)["run"]
         # A parameter cannot change, so the present value of one that has been edited is a tag.
         logged = {each["key"]: each["value"] for each in run.get("data", {}).get("params", ())}
+        tagged = {each["key"] for each in run.get("data", {}).get("tags", ())}
         for key, value in _flat("", self._settings):
-            if key in logged and logged[key] != value:
+            if logged.get(key, value) != value or f"edited.{key}" in tagged:
                 self._call("runs/set-tag", run_id=run["info"]["run_id"], key=f"edited.{key}", value=value)
         new = [{"key": key, "value": value} for key, value in _flat("", self._settings) if key not in logged]
         for start in range(0, len(new), _MAX_PARAMETERS):
