@@ -58,6 +58,12 @@ def test_a_job_rounds_its_model_and_a_checkpoint_gives_the_same_files_or_the_exa
     with pytest.raises(UserError, match="is not empty"):
         exported(output, folder / "same")
 
+    found = find_trained(str(output), 2, False, None)
+    shutil.rmtree(output / "checkpoints")
+    with pytest.raises(UserError, match="was removed while it was read"):
+        export_model(found, folder / "late", {})
+    assert not (folder / "late").exists()
+
 
 def test_a_spec_whose_url_is_a_secret_can_be_read_again(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", url := "https://private-host/v1")

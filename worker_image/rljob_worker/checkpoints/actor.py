@@ -28,7 +28,14 @@ class SavedActor:
         self._inputs = self.extra.get("lineage", {}).get("inputs", {})  # release 0.1.0 recorded none
 
     def read(self, name: str) -> Tensor:
-        return self._reader.read(_WEIGHT + name)
+        try:
+            return self._reader.read(_WEIGHT + name)
+        except FileNotFoundError:
+            raise UserError(
+                f"{self._location} was removed while it was read, as a running job does with its older checkpoints. "
+                "Try again with a newer one, or raise that job's checkpoint.keep.",
+                "CheckpointNotFound",
+            ) from None
 
     def check_base(self, identity: str, field: str) -> None:
         """Adapters mean something only on the weights that they were trained on."""
