@@ -39,14 +39,15 @@ class Manifest:
         return self.jobs[0]
 
 
-def load_manifest(path: Path, overrides: Sequence[str] = ()) -> Manifest:
-    """`overrides` are `path=value` settings, applied before the check: to every RLJob, or to `job:` alone."""
+def load_manifest(path: Path, overrides: Sequence[str] = (), only: str | None = None) -> Manifest:
+    """`overrides` are `path=value` settings, applied before the check: to `job:`, else to `only`, else to all."""
     try:
         documents = _objects(load_documents(_read_text(path)))
         found = [document for document in documents if _is_meant_as_job(document)]
         if not found:
             raise ManifestError(f"holds no RLJob. Start one with `apiVersion: {API_VERSION}` and `kind: {KIND}`.")
-        jobs = tuple(_parse(document, several=len(found) > 1) for document in apply_overrides(found, overrides))
+        changed = apply_overrides(found, overrides, only)
+        jobs = tuple(_parse(document, several=len(found) > 1) for document in changed)
         others = tuple(_check_other(document) for document in documents if not _is_meant_as_job(document))
     except ManifestError as error:
         raise ManifestError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None

@@ -20,12 +20,15 @@ def split_job(override: str, names: Collection[str]) -> tuple[str | None, str]:
     return named[1], override[named.end() :]
 
 
-def apply_overrides(documents: list[dict[str, Any]], overrides: Iterable[str]) -> list[dict[str, Any]]:
+def apply_overrides(
+    documents: list[dict[str, Any]], overrides: Iterable[str], only: str | None = None
+) -> list[dict[str, Any]]:
     """Jobs go by the names that they were written with, whatever an override makes of those."""
     names = list(map(written_name, documents))
     for job, override in (split_job(each, names) for each in overrides):
         pairs = zip(names, documents, strict=True)
-        documents = [apply_override(each, override) if job in (None, name) else each for name, each in pairs]
+        target = job or only
+        documents = [apply_override(each, override) if target in (None, name) else each for name, each in pairs]
     return documents
 
 

@@ -15,6 +15,7 @@ from rljob.main import app
 from rljob.sweeps.grid import make_sweep
 from rljob.sweeps.here import sweep_here
 from rljob_api.errors import ManifestError, UserError
+from rljob_api.lifecycle.edits import UNUSED_EDIT
 from rljob_api.manifest import load_manifest
 from tests.operator.dashboard.servers import write_folder
 from tests.support.cluster.waiting import wait_for
@@ -192,6 +193,18 @@ def test_runs_are_ranked_and_linked_by_the_step_that_their_model_is_of(folder, k
     assert "".join(line[0] for line in lines[1:4]) == order
     assert lines[-1].endswith("&".join(f"job=runs%2F{name}" for name in order))
     assert [line[0] for line in compared("runs", "--metric=eval/reward")[1:4]] == list("abc")
+
+
+def test_the_table_tells_of_a_setting_that_a_run_never_trained_with(folder):
+    message = f"Finished at step 9, {UNUSED_EDIT} spec.algorithm.klCoefficient."
+    write_folder(folder / "runs/late", [{"step": 9, "reward": 1}], reason="Finished", message=message)
+    assert compared("runs")[3] == f"late: Finished: {message}"
+
+
+def test_with_job_a_setting_is_for_that_job_alone(folder):
+    jobs = load_manifest(write_manifest(folder, *CHAIN), ["seed=7", "first:batchSize=5"], only="last").jobs
+    found = {job.name: (job.spec.seed == 7, job.spec.batch_size == 5) for job in jobs}
+    assert found == {"first": (False, True), "last": (True, False)}
 
 
 def test_the_table_tells_of_a_setting_that_a_run_had_for_only_some_steps(folder):

@@ -100,7 +100,7 @@ def _opened(
     from rljob.local.surroundings import environment, working_directory
     from rljob_api.manifest import load_manifest
 
-    manifest = load_manifest(file, overrides or ())
+    manifest = load_manifest(file, overrides or (), name)
     jobs = {job.name: job for job in manifest.jobs}
     if name is None and len(jobs) > 1:
         raise ManifestError(f"{file}: holds several RLJobs. Choose one of {', '.join(jobs)} with --job.")

@@ -37,7 +37,7 @@ def plan(
     from rljob_api.manifest import load_manifest
     from rljob_api.plan import make_plan
 
-    manifest = load_manifest(file, overrides or ())
+    manifest = load_manifest(file, overrides or (), only)
     for job in manifest.chosen(only):
         hardware = find_hardware(job.spec, gpu, device_memory)
         if job.spec.allocation == AUTO and sys.stderr.isatty():

@@ -23,7 +23,7 @@ def run(
     """Run a manifest's jobs on this machine. Ctrl-C takes a checkpoint, and the same command resumes."""
     from rljob_api.manifest import load_manifest
 
-    manifest = load_manifest(file, overrides or ())
+    manifest = load_manifest(file, overrides or (), job)
     chosen = manifest.chosen(job)
     if name is not None:
         if len(chosen) > 1:
@@ -31,7 +31,7 @@ def run(
         if name != chosen[0].name and name in (each.name for each in manifest.jobs):
             raise ManifestError(f"--name: another RLJob in {file} is named {name}. Choose another name.")
         # In quotes, so that a name such as `no` or `1e3` is judged as the text that it is.
-        manifest = load_manifest(file, [*(overrides or ()), f"{f'{job}:' if job else ''}metadata.name={name!r}"])
+        manifest = load_manifest(file, [*(overrides or ()), f"metadata.name={name!r}"], job)
     require_the_worker()
     from rljob.local.command import run_manifest
 

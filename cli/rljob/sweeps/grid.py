@@ -74,7 +74,7 @@ def sources_of(job: RLJob) -> list[str]:
 def make_sweep(file: Path, overrides: Sequence[str], name: str | None = None, only: str | None = None) -> Sweep:
     """A job of a chain is run once for each combination of the values that concern it or a job that it starts from."""
     # With each first value in place, since the file alone may lack a field that is required.
-    first = load_manifest(file, [_with_first_value(override) for override in overrides])
+    first = load_manifest(file, [_with_first_value(override) for override in overrides], only)
     axes = _axes(overrides, [job.name for job in first.jobs], only)
     jobs = {job.name: job for job in first.chosen(only)}
     if len(jobs) < len(first.chosen(only)):

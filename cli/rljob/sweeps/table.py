@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from rljob.commands.dashboard import DEFAULT_URL
 from rljob.terminal import headline_names, printable, table
 from rljob_api.errors import UserError, suggest
+from rljob_api.lifecycle.edits import UNUSED_EDIT
 from rljob_api.spec import RLJob
 from rljob_api.spec.checkpoint import CheckpointSpec
 from rljob_api.status import Edit, Phase
@@ -110,7 +111,7 @@ def _ranking(rows: Sequence[Row], metric: str | None) -> str:
         values = (f"{row.metrics[name]:.4g}" if name in row.metrics else "-" for name in columns)
         steps = f"{summary['step']}/{summary['totalSteps'] or '?'}"
         lines.append([row.name, *(_cell(settings.get(name, "?")) for name in varied), summary["state"], steps, *values])
-        if summary["troubled"]:
+        if summary["troubled"] or UNUSED_EDIT in summary["message"]:
             notes.append(f"{row.name}: {summary['reason']}: {summary['message']}")
         edits = map(Edit.model_validate, row.job.get("status", {}).get("edits", ()))
         notes += [f"{row.name}: from step {edit.step}, {edit}" for edit in edits if edit.field not in (STEPS, EPOCHS)]

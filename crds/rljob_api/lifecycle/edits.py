@@ -8,6 +8,7 @@ from rljob_api.status import Phase, Steering
 from rljob_api.steering import changed_fields, extends, steered_values, what_extends
 
 REFUSED = "EditRefused"
+UNUSED_EDIT = "before the edit of"  # in the message of a job whose result is not of its present settings
 _REFUSAL = "The last edit is ignored, and the job keeps its earlier settings until that is mended."
 
 
@@ -26,7 +27,7 @@ def follow_edit(turn: Turn, spec: RLJobSpec) -> None:
     step = status.progress.step
     if status.phase is Phase.SUCCEEDED and not (spec.algorithm.trains and extends(old.values, values, step)):
         advice = f" Raise {what_extends(values, step)} to train on." if spec.algorithm.trains else ""
-        status.message = f"Finished at step {step}, before the edit of {fields}.{advice}"
+        status.message = f"Finished at step {step}, {UNUSED_EDIT} {fields}.{advice}"
         return
     if status.phase is Phase.SUCCEEDED:
         cause = Cause("Extended", f"{fields} changed, so the job goes on from step {step}.")
