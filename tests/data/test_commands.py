@@ -35,9 +35,9 @@ def config_map(**files):
     return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "mine"}, "data": files}
 
 
-def lines(result, code=0):
+def lines(result, code=0, tracebacks=0):
     assert result.returncode == code, result.stderr
-    assert "Traceback" not in result.stderr
+    assert result.stderr.count("Traceback") == tracebacks and "rljob_worker/" not in result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
@@ -75,7 +75,7 @@ def test_score_sums_the_rewards_and_keeps_user_codes_output_apart():
     settings = {"files": ["mine"], "env": [{"name": "SIGN", "value": "-"}]}
     result = rljob("score", write_job(rows, rewards, config_map(**{"mine.py": NOISY}), **settings), env=IMPORTS)
     error = "ZeroDivisionError: division by zero (mine.py, line 6)"
-    assert lines(result, code=1) == [
+    assert lines(result, code=1, tracebacks=1) == [
         {"reward": 0.75, "rewards": {"math": 1, "brevity": -0.5}},
         {"reward": None, "rewards": {"math": 0, "brevity": None}, "errors": {"brevity": error}},
         {"reward": -0.0625, "rewards": {"math": 0, "brevity": -0.125}},

@@ -94,7 +94,8 @@ def test_a_job_logs_the_error_rate_beside_the_mean_of_the_rest(tmp_path):
 def test_each_new_exception_is_warned_of_however_late_and_none_floods_the_status(caplog):
     groups = [["1", f"word{number}"] for number in range(30)]
     score(function(MOODY.format("")), *groups, ["1", "raise"])
-    *floats, last = caplog.messages
+    *floats, last = caplog.messages[::2]
+    assert all("Traceback" in text for text in caplog.messages[1::2])  # these go only to the log
     assert [text.split("'")[1] for text in floats] == ["word0", "word1", "word2", "word9"]
     assert "spec.rewards[0] (f) failed on quiz.jsonl, line 1: KeyError: 'no luck' (mine.py, line 5)" in last
 
