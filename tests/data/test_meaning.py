@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pyarrow
@@ -11,6 +12,8 @@ import pytest
 
 from rljob_api.errors import UserError
 from rljob_worker.data.loading import load_data
+from rljob_worker.data.rows import Rows
+from rljob_worker.data.sources import sources_of
 from tests.data.helpers import assistant, spec_for, system, understood, user, write_lines
 from tests.data.test_tokens import OPEN, shown, tokenized
 from tests.support.tiny import CHAT_TEMPLATE, tiny_tokenizer
@@ -310,3 +313,16 @@ def test_when_all_rows_are_bad_the_error_gives_the_first_cause_each_time():
     for _ in range(2):
         with pytest.raises(UserError, match=r"all are bad. The first is \S+, line 1: the chat template cannot write"):
             tokenized(OPENAI, badRows="drop")
+
+
+@pytest.mark.parametrize(("second", "unused"), [("a.jsonl", {"note"}), ("b.jsonl", {"note", "kind", "curt"})])
+def test_a_column_that_another_source_reads_from_the_same_rows_is_used(second, unused):
+    row = {"prompt": "It is late.", "kind": "I am sorry to hear it.", "curt": "That is not my problem."}
+    for name in ("a.jsonl", "b.jsonl"):
+        write_lines(name, [row | {"note": "Nobody ever reads this line."}])
+    paths = {"kind": "a.jsonl", "curt": second}
+    spec = spec_for(
+        [{"path": path, "name": name, "columns": {"completion": name}} for name, path in paths.items()], "sft"
+    )
+    with closing(Rows(spec, sources_of(spec.data, "train"))) as rows:
+        assert set(re.findall(r"`(\w+)`", " ".join(rows.notes.warnings()))) == unused

@@ -87,7 +87,7 @@ class Rows:
         self._images = ImageStore(self._image_file)
         self._meaning, self._content = hashlib.sha256(), hashlib.sha256()
         for source in sources:
-            self._read(source, spec, progress)
+            self._read(source, spec, progress, _read_by_others(source, sources))
         if self.first_with_image and self._first_lacking_image:
             self.notes.at(self._first_lacking_image)
             self.notes.add(
@@ -135,7 +135,7 @@ class Rows:
         if self.counts["bad"] <= _MAX_WARNINGS:
             log.warning("Dropped %s: %s", where, problem)
 
-    def _read(self, source: Source, spec: RLJobSpec, progress: ReportActivity) -> None:
+    def _read(self, source: Source, spec: RLJobSpec, progress: ReportActivity, used_elsewhere: set[str]) -> None:
         algorithm = spec.algorithm
         needs_prompt, agent_opens = algorithm.name != "rewardModel", bool(spec.agent and spec.agent.gives_rewards)
         shapes = Shapes(spec.data, algorithm.row_kind, source.spec.columns, needs_prompt, self.notes.add, agent_opens)
@@ -161,6 +161,7 @@ class Rows:
                     self._check_for_agent(row, spec.agent)
                 if self._is_wanted(row, labelled="label" in source.spec.columns):
                     self._add(row)
+                    self._note_doubts(row, used_elsewhere)
             except BadRow as problem:
                 self.reject(where, problem)
         if self.counts["rows"] == before:
@@ -186,11 +187,11 @@ class Rows:
                 self.notes.add(f"trained on although `{name}` is false. {fix}")
         return True
 
-    def _note_doubts(self, row: Row) -> None:
+    def _note_doubts(self, row: Row, used_elsewhere: set[str]) -> None:
         replies = replies_of(row, self._kind)
         if any(map(is_broken_conversation, (row.prompt, *replies))):
             self.notes.add("a cell starts as a conversation but is not valid JSON, so it is taken as plain text.")
-        if names := list(unused_columns(row, replies)):
+        if names := [name for name in unused_columns(row, replies) if name not in used_elsewhere]:
             fix = "Text that the model should see goes into data.promptTemplate, as {column}; never the answer."
             self.notes.add(f"these columns reach neither the tokens nor the loss: {{names}}. {fix}", *names)
 
@@ -203,12 +204,21 @@ class Rows:
         self._file.write(line)
         self._content.update(line + b"".join(image.digest for image in row.images))
         self._meaning.update(_encoded({name: _as_written(part) for name, part in as_understood(row).items()}))
-        self._note_doubts(row)
         if len(self._columns) < _MAX_COLUMNS:
             self._columns.update(dict.fromkeys(row.columns))
         self.counts["rows"] += 1
         self.counts["verbatim"] += row.verbatim
         self.first_with_image = self.first_with_image or (row.where if row.images else None)
+
+
+def _read_by_others(source: Source, sources: Sequence[Source]) -> set[str]:
+    """The columns that other sources take from the same rows."""
+
+    def rows_of(each: Source) -> tuple[str | None, ...]:
+        return each.spec.path, each.spec.subset, each.spec.split
+
+    others = (each for each in sources if each is not source and rows_of(each) == rows_of(source))
+    return {column.lower() for other in others for column in other.spec.columns.values()}
 
 
 def stored_row(fields: dict[str, Any], image_file: int) -> Row:
