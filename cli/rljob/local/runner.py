@@ -148,29 +148,24 @@ class LocalRun:
             host=LOOPBACK,
             advertised_host=LOOPBACK,
             # A server's replacement takes its port, since the trainer was told the addresses at its start.
-            port=self._port(name) if worker.role == "trainer" else self._server_port(worker.number),
+            port=self._port(name) if worker.role == "trainer" else self._port(f"server {worker.number}"),
             weights_port=self._port(f"weights of {trainer}"),
             rendezvous=f"{LOOPBACK}:{self._port(f'rendezvous of {trainer}')}",
-            servers=[f"{LOOPBACK}:{self._server_port(n)}" for n in range(self.plan.most_generation_replicas)],
+            servers=[f"{LOOPBACK}:{self._port(f'server {n}')}" for n in range(self.plan.most_generation_replicas)],
         )
-
-    def _server_port(self, number: int) -> int:
-        purpose = f"server {number}"
-        may_start_late = self.plan.generation and self.plan.generation.autoscaling
-        if purpose not in self._addresses and may_start_late and sys.platform == "linux":
-            self._stack.enter_context(_reserved(self._port(purpose)))
-        return self._port(purpose)
 
     def _port(self, purpose: str) -> int:
         while purpose not in self._addresses:
             with socket.create_server((LOOPBACK, 0)) as probe:
                 if (port := probe.getsockname()[1]) not in self._addresses.values():
                     self._addresses[purpose] = port
+            if purpose in self._addresses and sys.platform == "linux":
+                self._stack.enter_context(_reserved(port))
         return self._addresses[purpose]
 
 
 def _reserved(port: int) -> socket.socket:
-    """A server may start hours from now. Until then Linux gives this port to nobody who asks for just any."""
+    """Its worker listens seconds or hours from now. Until then Linux gives it to nobody who asks for any port."""
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.bind((LOOPBACK, port))
