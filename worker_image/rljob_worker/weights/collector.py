@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import msgpack
@@ -21,6 +22,7 @@ from rljob_worker.weights.shards import as_integers, served_type
 Pieces = Callable[[], Iterator[list[Piece]]]
 
 ROUND_BYTES = 1 << 28  # of weights, from all ranks together: the most that the first rank has of the others' at once
+_ROUND_BYTES_OF_A_RANK = 1 << 25  # enough to keep its threads busy; more only raises the peak of a small job
 _TYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
@@ -90,9 +92,7 @@ class Collector:
                 waiting |= {piece.box: piece for piece in pieces if piece.box in own}
                 while rounds and rounds[-1].after == place:
                     due = [self._on_host(waiting.pop(box)) for box in rounds.pop().own]
-                    changes = list(pool.map(self._change, due))
-                    for of_one_rank in self._ranks.gather(changes):
-                        yield from of_one_rank
+                    yield from chain.from_iterable(self._ranks.gather(list(pool.map(self._change, due))))
 
     def _on_host(self, piece: Piece) -> Piece:
         """Only this thread uses the GPU. A CPU's pieces are cast by the others."""
@@ -118,7 +118,7 @@ class Collector:
         own = [[(piece.box, self._form(piece)) for piece in pieces] for pieces in self._small_pieces()]
         load, covered = Counter[int](), Counter[str]()
         boxes: list[Box] = []
-        size = 0
+        size, most = 0, min(ROUND_BYTES, _ROUND_BYTES_OF_A_RANK * self._ranks.size)
         for place, by_rank in enumerate(zip(*self._ranks.all_gather(own), strict=True)):
             holders: dict[Box, list[int]] = defaultdict(list)
             # Every rank's first, then every rank's second, so that all have work in a round.
@@ -133,7 +133,7 @@ class Collector:
                 covered[box.key] += numbers
                 boxes += [box] if rank == self._ranks.rank else []
                 size += numbers * self._forms[box.key].itemsize
-                if size >= ROUND_BYTES:
+                if size >= most:
                     self._rounds.append(_Round(place, boxes))
                     boxes, size = [], 0
         self._rounds.append(_Round(len(own) - 1, boxes))
