@@ -148,7 +148,7 @@ class LocalRun:
             host=LOOPBACK,
             advertised_host=LOOPBACK,
             # A server's replacement takes its port, since the trainer was told the addresses at its start.
-            port=self._port(name) if worker.role == "trainer" else self._port(f"server {worker.number}"),
+            port=self._port(name if worker.role == "trainer" else f"server {worker.number}"),
             weights_port=self._port(f"weights of {trainer}"),
             rendezvous=f"{LOOPBACK}:{self._port(f'rendezvous of {trainer}')}",
             servers=[f"{LOOPBACK}:{self._port(f'server {n}')}" for n in range(self.plan.most_generation_replicas)],
@@ -157,10 +157,11 @@ class LocalRun:
     def _port(self, purpose: str) -> int:
         while purpose not in self._addresses:
             with socket.create_server((LOOPBACK, 0)) as probe:
-                if (port := probe.getsockname()[1]) not in self._addresses.values():
-                    self._addresses[purpose] = port
-            if purpose in self._addresses and sys.platform == "linux":
-                self._stack.enter_context(_reserved(port))
+                port = probe.getsockname()[1]
+            if port not in self._addresses.values():
+                self._addresses[purpose] = port
+                if sys.platform == "linux":
+                    self._stack.enter_context(_reserved(port))
         return self._addresses[purpose]
 
 
