@@ -1,7 +1,7 @@
 """An estimate of the memory and the disk that a job needs, from the plan and the models' sizes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rljob_api.backends import zero_stage
 from rljob_api.dimensions import Dimensions
@@ -30,15 +30,16 @@ _RESIDENT_SHARE = 0.125  # what a built-in generator may keep during training, t
 Parts = dict[str, float]  # bytes, by what they are spent on
 
 
-def token_budget(spec: RLJobSpec, on_gpu: bool) -> int:
-    """The most tokens in one forward pass. A CPU is already at full speed with few."""
-    return spec.max_tokens_per_micro_batch or (BUDGETS[0] if on_gpu else 768)
+def token_budget(spec: RLJobSpec, on_gpu: bool, models: Iterable[Dimensions] = ()) -> int:
+    """The most tokens in one forward pass. A CPU is at full speed with few, but an expert gets only some of them."""
+    on_cpu = 2048 if any(sizes.expert_parameters for sizes in models) else 768
+    return spec.max_tokens_per_micro_batch or (BUDGETS[0] if on_gpu else on_cpu)
 
 
 def micro_batch_tokens(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_bytes: int | None) -> int:
     """The spec's number, or else the largest that fits, or else the largest that needs no more than any other."""
     if gpu_bytes is None or spec.max_tokens_per_micro_batch:
-        return token_budget(spec, gpu_bytes is not None)
+        return token_budget(spec, gpu_bytes is not None, sizes.values())
     needs = {tokens: _total(_trainer(spec, plan, sizes, gpu_bytes, tokens)) for tokens in BUDGETS}
     room = max(FILLED_SHARE * gpu_bytes, min(needs.values()))
     return next(tokens for tokens, need in needs.items() if need <= room)
@@ -158,6 +159,8 @@ def _trainer(spec: RLJobSpec, plan: Plan, sizes: Mapping[str, Dimensions], gpu_b
         alone = max(alone, longest_sequence(spec) + spec.sampling.max_new_tokens)
     shared = plan.generation is not None and not plan.generation.decoupled
     resident = resident_bytes(spec, plan, sizes["actor"], gpu_bytes) if shared else 0
+    if shared and gpu_bytes is None and _number_bytes(plan.replicas[0], on_gpu=False) == 4:
+        resident = 2 * sizes["actor"].expert_parameters  # in 16 bits, while they do not change
     in_turn: list[Parts] = [{}]
     for replica in plan.replicas:
         if not replica.adapters_off:
@@ -258,6 +261,7 @@ class ModelBytes:
         self._offloads = options.get("zero_optimization", {}) if gpu_bytes else {}
         # On a CPU, the gaps between tensors take back what fused layers save.
         self._keeps_little = sizes.fused and self._on_gpu and replica.backend not in ("megatron", "mock")
+        self._experts_in_turn = not self._on_gpu and self.number_bytes == 4 and replica.backend in ("fsdp", "hf")
         self._whole = self.computed_with * (self.number_bytes + 4 * self._trains_all)
         may_keep = replica.backend == "fsdp" and replica.trained and self._shards > 1 and layout.pipeline == 1
         has_room = self._whole <= _WHOLE_SHARE * (gpu_bytes or 0)
@@ -297,9 +301,10 @@ class ModelBytes:
         mixer, tensor = layer.mixer, self._replica.layout.tensor
         if self._keeps_little:
             return 4 * layer.width + (mixer.products + mixer.cached + 3 * layer.feed_forward) / tensor
-        widths = layer.feed_forward / tensor + layer.choices * layer.expert_width / self._cuts
-        # Each choice of an expert has its copy of the token, its result, and that again in the tokens' order.
-        return (6 + 3 * layer.choices) * layer.width + mixer.kept / tensor + (4 if layer.gated else 6) * widths
+        factor, inner = 4 if layer.gated else 6, layer.expert_width / self._cuts
+        # Plainly, each choice of an expert has its copy of the token, its result, and that again in the tokens' order.
+        choice = 2 * inner if self._experts_in_turn else 3 * layer.width + factor * inner
+        return 6 * layer.width + (mixer.kept + factor * layer.feed_forward) / tensor + layer.choices * choice
 
     def _unreduced(self) -> float:
         """Gradients that come in one piece, before they are added to the rank's own: a table's, a layer's experts'."""

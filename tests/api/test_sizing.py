@@ -119,6 +119,7 @@ def test_a_default_micro_batch_shrinks_to_fit_and_a_chosen_one_does_not():
     assert all(estimate_memory(*planned("allocation=d8"), gib * GIB)["trainer"] < gib * GIB for gib in (80, 40))
     assert micro_batch_tokens(*planned("allocation=d8", "maxTokensPerMicroBatch=16384"), 40 * GIB) == 16384
     assert micro_batch_tokens(*planned(), None) == 768
+    assert micro_batch_tokens(*planned(config=PUBLISHED["Mixtral-8x7B"]), None) == 2048
 
 
 def test_a_sequence_that_is_longer_than_the_micro_batch_counts_whole():

@@ -81,7 +81,7 @@ def run_cases(ranks, jobs):
     for job in jobs:
         try:
             # A tiny model's products then go the way of a real one's, on any processor.
-            with patch.multiple(products, MIN_MULTIPLICATIONS=1, ONEDNN_FORWARD=True, ONEDNN_BACKWARD=True):
+            with patch.multiple(products, MIN_MULTIPLICATIONS=1, ONEDNN_FORWARD=True, ONEDNN_FAR_AHEAD=True):
                 results.append(_run_case(ranks, *job))
         except Exception:
             results.append(traceback.format_exc())

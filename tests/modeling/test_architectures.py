@@ -1,5 +1,7 @@
 """Every common architecture on the fast path, against transformers' own forward on one sequence at a time."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -7,14 +9,16 @@ from torch.testing import assert_close
 
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.batch import Batch
+from rljob_worker.generation.builtin import experts
 from rljob_worker.generation.builtin.batched_runner import BatchedRunner
 from rljob_worker.modeling.fitness import fitness_of
+from rljob_worker.modeling.loading import named_weights
 from rljob_worker.modeling.packing import pack
 from rljob_worker.replicas.export import Exporter
 from rljob_worker.runtime.ranks import Ranks
 from tests.algorithms.toy import weights_in
 from tests.engines.cases import TEMPERATURE, Case, step_groups, train
-from tests.generation.test_builtin import PROMPTS, generate, make_decoder
+from tests.generation.test_builtin import PROMPTS, assert_logprobs_are_plain, generate, make_decoder
 from tests.generation.test_prefixes import assert_plain, play_all, tokens
 from tests.modeling.architectures import ARCHITECTURES, WITH_EXPERTS, model_of
 from tests.modeling.networks import network_of
@@ -72,6 +76,31 @@ def test_the_generator_batches_and_agrees_with_the_trainer(folder):
 
     assert isinstance(decoder._runner, BatchedRunner)
     assert_close(sampled, engine.forward(Batch.of(sequences)).logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="this torch has no FBGEMM")
+@pytest.mark.parametrize("architecture", ["granitemoe", "gpt_oss"])
+def test_experts_that_fit_in_16_bits_are_packed_once_and_follow_every_change(tmp_path, architecture):
+    model = plain_model(model_of(tmp_path, architecture))
+    decoder, stacks = make_decoder(tmp_path), [p for name, p in model.named_parameters() if p.ndim == 3]
+
+    def packings_for_a_turn():
+        decoder.unload()
+        with mock.patch.object(experts, "packed_in_half", wraps=experts.packed_in_half) as packing:
+            decoder.load_weights(named_weights(model), 0)
+        model.save_pretrained(tmp_path)
+        assert_logprobs_are_plain(tmp_path, generate(decoder), tolerance=2e-5)
+        return packing.call_count
+
+    assert packings_for_a_turn() == 0
+    for stack in stacks:
+        stack.data = stack.bfloat16().float()
+    assert packings_for_a_turn() == len(stacks)
+    assert packings_for_a_turn() == 0
+    stacks[0].data[-1] *= -1
+    assert packings_for_a_turn() == 1
+    stacks[0].data[-1] *= 1.0003  # which float16 would mostly round away
+    assert packings_for_a_turn() == 0
 
 
 def test_episodes_at_their_own_pace_equal_the_plain_model(folder):

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.modeling.cpu import products
 from rljob_worker.modeling.cpu.experts import take_experts_in_turn
+from rljob_worker.modeling.cpu.half_weights import fits_in_half, half_product, packed_in_half
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -18,7 +19,7 @@ from rljob_worker.modeling.cpu.experts import take_experts_in_turn
 @pytest.mark.parametrize("rows", [150, 3, 0])
 def test_outputs_and_gradients_are_the_same(rows, forward, backward, monkeypatch):
     monkeypatch.setattr(products, "ONEDNN_FORWARD", forward)
-    monkeypatch.setattr(products, "ONEDNN_BACKWARD", backward)
+    monkeypatch.setattr(products, "ONEDNN_FAR_AHEAD", backward)
     torch.manual_seed(0)
     plain = nn.Sequential(nn.Linear(256, 384), Conv1D(200, 384), nn.Linear(200, 300, bias=False))
     plain[0].weight.requires_grad_(False)
@@ -39,7 +40,7 @@ def test_outputs_and_gradients_are_the_same(rows, forward, backward, monkeypatch
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("frozen", [(), ("gate_up_proj",), ("gate_up_proj", "down_proj")])
 def test_experts_in_turn_equal_transformers_own(frozen, onednn, monkeypatch):
-    for name, value in {"ONEDNN_FORWARD": onednn, "ONEDNN_BACKWARD": onednn, "MIN_MULTIPLICATIONS": 0}.items():
+    for name, value in {"ONEDNN_FORWARD": onednn, "ONEDNN_FAR_AHEAD": onednn, "MIN_MULTIPLICATIONS": 0}.items():
         monkeypatch.setattr(products, name, value)
     torch.manual_seed(0)
     sizes = {"hidden_size": 24, "moe_intermediate_size": 16, "num_experts": 6, "experts_implementation": "eager"}
@@ -60,3 +61,15 @@ def test_experts_in_turn_equal_transformers_own(frozen, onednn, monkeypatch):
     found = results(fast)
     assert found[0].grad_fn.name() == "_InTurnBackward"
     assert_close(found, results(plain), atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.skipif(torch.backends.quantized.engine != "x86", reason="this torch has no FBGEMM")
+def test_only_weights_that_lose_nothing_are_held_in_half():
+    torch.manual_seed(0)
+    published, inputs = (0.02 * torch.randn(300, 1000)).bfloat16().float(), torch.randn(7, 1000)
+    assert fits_in_half(published)
+    outputs = half_product(inputs, *packed_in_half([published]))
+    assert_close(outputs.double(), inputs.double() @ published.double().T, atol=5e-6, rtol=0)
+    # One step of training, and values beyond either end of float16's range.
+    for other in (published + 1e-7, published * 2**30, published * 2**-20, published * torch.nan):
+        assert not fits_in_half(other)

@@ -1495,7 +1495,7 @@ spec:
                 maximum: 1048576
               maxTokensPerMicroBatch:
                 description: 'Tokens in one forward pass: it sets memory use and never the result. A longer sequence runs
-                  alone. Left out: 768 on a CPU; on a GPU, the most up to 16384 that fit.'
+                  alone. Left out: 768 on a CPU, or 2048 with experts; on a GPU, the most up to 16384 that fit.'
                 type: integer
                 minimum: 1
               seed:

@@ -78,7 +78,7 @@ class _Call:
         self._work = work = Workload.of(spec)
         self._sequences = math.ceil(work.groups * work.samples / parts / layout.data)
         tokens = self._sequences * work.own + math.ceil(self._sequences / work.samples) * work.shared
-        budget = memory.token_budget(spec, on_gpu=not hardware.cores) * layout.context
+        budget = memory.token_budget(spec, not hardware.cores, [sizes]) * layout.context
         budget = min(budget, math.ceil(tokens / (2 * layout.pipeline))) if layout.pipeline > 1 else budget
         # A group that no micro-batch holds is cut, and its prompt computed again.
         together = min(max((budget - work.shared) // work.own, 1), work.samples, self._sequences)

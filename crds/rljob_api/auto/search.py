@@ -94,7 +94,7 @@ class _Search:
         written = "activation_checkpointing" in actor.model_fields_set
         self._checkpointing = (actor.activation_checkpointing,) if written else (False, True)
         is_free = hardware.gpu_bytes and not spec.max_tokens_per_micro_batch
-        self._budgets = memory.BUDGETS if is_free else (memory.token_budget(spec, on_gpu=False),)
+        self._budgets = memory.BUDGETS if is_free else (memory.token_budget(spec, False, self._sizes.values()),)
 
     def options(self, devices: int) -> Iterator[Option]:
         for trainers in self._trainer_sizes(devices):

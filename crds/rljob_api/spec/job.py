@@ -60,7 +60,7 @@ class RLJobSpec(PodSettings):
         None,
         ge=1,
         description="Tokens in one forward pass: it sets memory use and never the result. A longer sequence runs "
-        "alone. Left out: 768 on a CPU; on a GPU, the most up to 16384 that fit.",
+        "alone. Left out: 768 on a CPU, or 2048 with experts; on a GPU, the most up to 16384 that fit.",
     )
     seed: int = Field(0, ge=0, lt=1 << 53, description="Decides the data order, the samples and any new weights.")
     checkpoint: CheckpointSpec = Field(CheckpointSpec(), description="When checkpoints are taken and how many stay.")

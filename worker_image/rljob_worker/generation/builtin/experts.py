@@ -4,20 +4,46 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
+from rljob_worker.modeling.cpu.half_weights import fits_in_half, half_product, packed_in_half
 from rljob_worker.modeling.cpu.products import packed_for_few_rows, product, suits_onednn
 
 MATRICES = ("gate_up_proj", "down_proj")
 _COARSE = 16
 
 
+class _InFull:
+    def __init__(self, matrices: list[Tensor]) -> None:
+        self._packed = list(map(packed_for_few_rows, matrices))
+
+    def products(self, rows: Tensor, counts: list[int]) -> list[Tensor]:
+        """oneDNN compiles a kernel for each number of rows and keeps few, so an expert reads on into the next one's."""
+        rows, parts = pad(rows, (0, 0, 0, _COARSE)), zip(accumulate(counts), counts, self._packed, strict=False)
+        return [product(rows[end - n : end + -n % (4 if n <= _COARSE else _COARSE)], m)[:n] for end, n, m in parts if n]
+
+
+class _InHalf:
+    """Packing them takes as long as 30 decoding steps, so they are kept for as long as they do not change."""
+
+    def __init__(self, matrices: list[Tensor]) -> None:
+        self._packed, self._checksums = packed_in_half(matrices), list(map(_checksum, matrices))
+
+    def equals(self, matrices: list[Tensor]) -> bool:
+        return all(_checksum(matrix) == own for matrix, own in zip(matrices, self._checksums, strict=True))
+
+    def products(self, rows: Tensor, counts: list[int]) -> list[Tensor]:
+        parts = zip(rows.split_with_sizes(counts), counts, self._packed, strict=False)
+        return [half_product(own, packed) for own, count, packed in parts if count]
+
+
 class PackedExperts:
     """It takes the place of the module's forward and of its matrices. Its biases and its gate stay the module's."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self._matrices = module, dict[str, list[Tensor]]()
+        self._module, self._matrices = module, dict[str, _InFull | _InHalf]()
         self.size = sum(getattr(module, name).numel() for name in MATRICES)
         for name in MATRICES:
             delattr(module, name)
@@ -29,28 +55,27 @@ class PackedExperts:
         return suits_onednn(like) and module.has_gate and not getattr(module, "has_post_expert_norm", False)
 
     def load(self, name: str, stacked: Tensor) -> None:
-        self._matrices.pop(name, None)
         each = stacked.mT if self._module.is_transposed else stacked
-        self._matrices[name] = [packed_for_few_rows(matrix.float().contiguous()) for matrix in each.unbind()]
+        matrices = [matrix.float().contiguous() for matrix in each.detach().unbind()]
+        if not (isinstance(held := self._matrices.get(name), _InHalf) and held.equals(matrices)):
+            self._matrices.pop(name, None)
+            del held
+            self._matrices[name] = (_InHalf if all(map(fits_in_half, matrices)) else _InFull)(matrices)
 
     def unload(self) -> None:
-        self._matrices.clear()
+        self._matrices = {name: held for name, held in self._matrices.items() if isinstance(held, _InHalf)}
 
     def _forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort(stable=True)
         tokens, counts = order // chosen.shape[1], experts.bincount().tolist()
-        inner = self._module._apply_gate(self._products(MATRICES[0], hidden[tokens], counts))
-        outputs = self._products(MATRICES[1], inner, counts).mul_(weights.flatten()[order, None])
+        inner = self._module._apply_gate(self._products(MATRICES[0], hidden.index_select(0, tokens), experts, counts))
+        outputs = self._products(MATRICES[1], inner, experts, counts).mul_(weights.flatten()[order, None])
         return torch.zeros_like(hidden).index_add_(0, tokens, outputs)
 
-    def _products(self, name: str, rows: Tensor, counts: list[int]) -> Tensor:
-        biases = getattr(self._module, f"{name}_bias") if self._module.has_bias else [None] * len(counts)
-        parts = zip(accumulate(counts, initial=0), counts, self._matrices[name], biases, strict=False)
-        rows = pad(rows, (0, 0, 0, _COARSE))
-        own = [product(rows[at : at + _rounded(n)], matrix, bias)[:n] for at, n, matrix, bias in parts if n]
-        return torch.cat(own)
+    def _products(self, name: str, rows: Tensor, experts: Tensor, counts: list[int]) -> Tensor:
+        outputs = torch.cat(self._matrices[name].products(rows, counts))
+        return outputs.add_(getattr(self._module, f"{name}_bias")[experts]) if self._module.has_bias else outputs
 
 
-def _rounded(rows: int) -> int:
-    """oneDNN compiles a kernel for each number of rows and keeps few, so an expert reads on into the next one's."""
-    return rows + -rows % (4 if rows <= _COARSE else _COARSE)
+def _checksum(matrix: Tensor) -> bytes:
+    return xxhash.xxh3_128_digest(matrix.numpy().data)

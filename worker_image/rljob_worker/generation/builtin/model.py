@@ -108,7 +108,7 @@ class GenerationModel:
             linear.pack()
 
     def unload(self) -> None:
-        """Frees the weights until the next `load_weights`."""
+        """Frees the weights until the next `load_weights`, but for a CPU's experts that fit in 16 bits."""
         for linear in self._linears:
             linear.unload()
         for experts in self._experts.values():

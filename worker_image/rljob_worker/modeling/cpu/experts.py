@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rljob_worker.modeling.adapting import expert_blocks_in
-from rljob_worker.modeling.cpu.products import input_gradient, product, suits_onednn, weight_gradient
+from rljob_worker.modeling.cpu.products import input_gradient, suits_onednn, unrepeated_product, weight_gradient
 
 
 def take_experts_in_turn(model: nn.Module) -> None:
@@ -53,8 +53,8 @@ class _InTurn(torch.autograd.Function):
     ) -> Tensor:
         outputs, wide = torch.zeros_like(hidden), []
         for expert, run in _runs(counts):
-            wide.append(product(hidden.index_select(0, tokens[run]), widening[expert]))
-            outputs.index_add_(0, tokens[run], product(gate(wide[-1]) * shares[run], narrowing[expert]))
+            wide.append(unrepeated_product(hidden.index_select(0, tokens[run]), widening[expert]))
+            outputs.index_add_(0, tokens[run], unrepeated_product(gate(wide[-1]) * shares[run], narrowing[expert]))
         ctx.save_for_backward(hidden if ctx.needs_input_grad[2] else None, shares, widening, narrowing, tokens, *wide)
         ctx.counts, ctx.gate = counts, gate
         return outputs

@@ -16,8 +16,8 @@ from rljob_worker.runtime.machine import has_intel_cpu
 MIN_MULTIPLICATIONS = 1 << 23
 _FEW_ROWS = 32
 ONEDNN_FORWARD = not has_intel_cpu()
-# With AVX2 alone, MKL is about a tenth faster in a layer's backward pass.
-ONEDNN_BACKWARD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# With AVX2 alone, MKL is about a tenth faster in a layer's backward pass, and where a shape comes only once.
+ONEDNN_FAR_AHEAD = ONEDNN_FORWARD and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def suits_onednn(tensor: Tensor) -> bool:
@@ -33,18 +33,23 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return nn.functional.linear(inputs, weight, bias)
 
 
+def unrepeated_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """For a number of rows that no other layer will have."""
+    return (product if ONEDNN_FAR_AHEAD else nn.functional.linear)(inputs, weight)
+
+
 def packed_for_few_rows(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, _FEW_ROWS) if suits_onednn(weight) else weight
 
 
 def input_gradient(d_outputs: Tensor, weight: Tensor) -> Tensor:
     """`d_outputs @ weight`."""
-    return (product if ONEDNN_BACKWARD else nn.functional.linear)(d_outputs, weight.T)
+    return unrepeated_product(d_outputs, weight.T)
 
 
 def weight_gradient(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """`left.T @ right`, on any device."""
-    if not (ONEDNN_BACKWARD and suits_onednn(left)):
+    if not (ONEDNN_FAR_AHEAD and suits_onednn(left)):
         return torch.mm(left.T, right, out=out)
     gradient = product(left.T, right.T)
     return gradient if out is None else out.copy_(gradient)
