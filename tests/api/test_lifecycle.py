@@ -214,6 +214,24 @@ def test_a_quota_on_servers_does_not_disturb_a_running_trainer():
     assert (life.status.phase, life.status.condition("ServersReady").reason) == ("Running", "QuotaExceeded")
 
 
+def test_servers_do_not_hold_a_quota_that_refuses_their_trainer():
+    life, full = Life(**DECOUPLED), Obstacle(Cause("QuotaExceeded", "Full."))
+    assert life.at(59, server(0), server(1), obstacle=full).wake_at == 60
+    assert life.wanted == ["g0.0", "g0.1", "t0.0"]
+    life.at(60, server(0), server(1), obstacle=full)
+    assert (life.wanted, life.state) == (["t0.0"], ("Pending", "QuotaExceeded"))
+    life.at(900, trainer(up=False))
+    assert life.wanted == ["g0.0", "g0.1", "t0.0"]
+
+
+@pytest.mark.parametrize("state", [{}, end("retry", 5, "StartupDeadlineExceeded")], ids=["waits", "gave up"])
+def test_trainers_whose_peers_are_refused_leave_at_no_cost(state):
+    life, full = Life(startupDeadlineSeconds=5, backoffLimit=0, **TWO_PODS), Obstacle(Cause("QuotaExceeded", "Full."))
+    life.at(1, trainer(placed_at=1), obstacle=full)
+    life.at(6, trainer(placed_at=1, **state), obstacle=full)
+    assert (life.state, life.status.failures, life.wanted) == (("Restarting", "QuotaExceeded"), 0, [])
+
+
 def test_a_spec_that_a_new_release_refuses_does_not_end_a_running_job():
     life, cause = Life(), Cause("InvalidSpec", "Too strict.")
     life.at(1, trainer())

@@ -27,7 +27,8 @@ def test_values_reach_the_operator():
         imageRegistry="registry.example/ml/",
         logFormat="json",
         worker={"vllmImage": {"tag": "new"}, "podSecurityContext": {"runAsUser": None}},
-        networkPolicy={"enabled": False},
+        networkPolicy={"enabled": False, "scrapers": None},
+        scheduling={"enabled": None},
         rbac={"aggregate": True},
     )
     config = Config.model_validate(yaml.safe_load(objects["ConfigMap", "rljob-operator"]["data"]["config.yaml"]))
@@ -54,6 +55,10 @@ def test_by_default_no_role_is_aggregated_and_the_crd_is_upgraded_and_kept():
         ({"worker": {"acelerator": "cpu"}}, "acelerator"),
         ({"profiles": {"a": {"resourcesPerDevice": {"requests": {"memory": "8GB"}}}}}, "8GB"),
         ({"scheduling": {"default": "kueue"}}, "scheduling.enabled"),
+        ({"worker": {"topologyKeys": [""]}}, "topologyKeys"),
+        ({"worker": {"resourcesPerDevice": {"requests": {"cpu": -1}}}}, "cpu"),
+        ({"worker": {"image": {"repository": "ml/worker:1.0"}}}, "has a tag"),
+        ({"imageRegistry": "https://registry.example"}, "imageRegistry"),
     ],
 )
 def test_bad_values_are_refused(values, words):

@@ -19,6 +19,9 @@ app.kubernetes.io/component: operator
 {{/* Takes the root context and one of the values' images. */}}
 {{- define "rljob.image" -}}
 {{- $root := index . 0 }}{{ $image := index . 1 -}}
+{{- if regexMatch "[:@][^/]*$" $image.repository -}}
+{{- fail (printf "The repository %s has a tag or a digest. Put that in the image's tag, as 1.0 or 1.0@sha256:..." $image.repository) -}}
+{{- end -}}
 {{- with $root.Values.imageRegistry }}{{ trimSuffix "/" . }}/{{ end }}{{ $image.repository }}:{{ $image.tag | default $root.Chart.AppVersion }}
 {{- end -}}
 
@@ -32,7 +35,7 @@ app.kubernetes.io/component: operator
 {{- $operator := dict
   "namespaceSelector" (dict "matchLabels" (dict "kubernetes.io/metadata.name" .Release.Namespace))
   "podSelector" (dict "matchLabels" (include "rljob.operatorLabels" . | fromYaml)) -}}
-{{- if not (has .Values.scheduling.default (append .Values.scheduling.enabled "none")) -}}
+{{- if not (has .Values.scheduling.default (append (.Values.scheduling.enabled | default list) "none")) -}}
 {{- fail "scheduling.default must be none, or one of scheduling.enabled." -}}
 {{- end -}}
 {{- dict
@@ -43,6 +46,6 @@ app.kubernetes.io/component: operator
   "worker" (set (omit $worker "image" "vllmImage" "sglangImage") "images" $images)
   "profiles" .Values.profiles
   "scheduling" .Values.scheduling
-  "networkPolicy" (dict "enabled" .Values.networkPolicy.enabled "readers" (prepend .Values.networkPolicy.scrapers $operator))
+  "networkPolicy" (dict "enabled" .Values.networkPolicy.enabled "readers" (prepend (.Values.networkPolicy.scrapers | default list) $operator))
   | merge (pick .Values.operator "port" "leaseSeconds" "retrySeconds" "auditSeconds") | toYaml -}}
 {{- end -}}

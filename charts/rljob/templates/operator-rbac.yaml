@@ -1,5 +1,5 @@
 {{- $name := printf "%s-operator" (include "rljob.fullname" .) }}
-{{- $enabled := .Values.scheduling.enabled }}
+{{- $enabled := .Values.scheduling.enabled | default list }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

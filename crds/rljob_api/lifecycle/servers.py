@@ -10,6 +10,8 @@ from rljob_api.status import Phase, ServerSlot
 
 # With no server left, this many failures of one of them, and no step in between, fail the job.
 MAX_FAILURES = 6
+# How long they wait for a trainer that is refused. If they stayed, two jobs' servers could fill a quota for ever.
+HOLD_SECONDS = 60
 
 
 def run_servers(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
@@ -20,6 +22,9 @@ def run_servers(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
     servers = {worker.id: worker for worker in turn.of_role("generation")}
     occupied = {worker.id.number for worker in servers.values() if turn.may_be_running(worker)}
     chosen = _choose_slots(slots, servers, count) if turn.status.autoscale else range(count)
+    began = turn.status.attempt_start_time
+    if obstacle and began is not None and turn.lacks_trainers(plan) and turn.reached(began + HOLD_SECONDS):
+        chosen = []
     ready = sum(worker.ready for worker in servers.values() if worker.id.number in chosen)
     causes = [obstacle.cause] if obstacle else []
     for number in chosen:

@@ -83,6 +83,10 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
         return
     number = min(troubles, key=lambda number: (troubles[number].ending is not Ending.FAILED, troubles[number].time))
     outcome = troubles[number]
+    # Those that were let in give their devices back. The status says what keeps the others out.
+    if outcome.reason == "StartupDeadlineExceeded" and turn.lacks_trainers(plan):
+        _restart_or_fail(turn, Ending.PREEMPTED, Cause(turn.status.reason, turn.status.message), None)
+        return
     # With other sizes the next attempt is not the same one again, so it counts as little as a preemption.
     mended = outcome.ending is Ending.RETRY and any(
         shrink_micro_batch(turn, each) or raise_requests(turn, each) for each in troubles.values()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rljob_api.lifecycle.workers import Cause, Worker, WorkerId
+from rljob_api.plan import Plan
 from rljob_api.protocol import Ending, Outcome, WorkerRole
 from rljob_api.spec.pods import PodSettings
 from rljob_api.status import Condition, Failure, JobStatus, Phase
@@ -32,6 +33,11 @@ class Turn:
 
     def of_role(self, role: WorkerRole) -> list[Worker]:
         return sorted((worker for worker in self.workers if worker.id.role == role), key=lambda worker: worker.id)
+
+    def lacks_trainers(self, plan: Plan) -> bool:
+        """Whether some of the attempt's trainers have yet to be made, so that it cannot have begun."""
+        made = sum(worker.id.attempt == self.status.attempt for worker in self.of_role("trainer"))
+        return self.status.phase is Phase.PENDING and made < plan.trainer_pods
 
     def may_be_running(self, worker: Worker) -> bool:
         return worker.ended_at is None and not self.reached(worker.given_up_at)

@@ -193,7 +193,10 @@ class Reconciler:
             if not look.waits:
                 memory.unblock()
         except Blocked as blocked:
-            memory.block(blocked.obstacle, self._clock())
+            # Once its pods were accepted, it is the chart or the cluster that has changed, and can change back.
+            first = status.choice.first_attempt if status.choice else 0
+            is_new = status.phase is Phase.PENDING and status.attempt <= first
+            memory.block(blocked.obstacle if is_new else Obstacle(blocked.obstacle.cause), self._clock())
         if memory.obstacle != before:
             return self._clock()
         in_kueue = status.pinned is not None and status.pinned.scheduler == "kueue"

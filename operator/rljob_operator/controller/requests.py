@@ -1,6 +1,7 @@
 """Requests that are made for a job."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Iterable
 
 from rljob_operator.jobs.job import Blocked
@@ -10,8 +11,12 @@ from rljob_operator.kube.kinds import CLAIMS, CONFIG_MAPS, PODS, SERVICES, Kind,
 
 _READABLE = (CLAIMS, CONFIG_MAPS, PODS, SERVICES)
 _NAME_RESOURCES = (
-    "Set the chart's worker.deriveResources for requests, or its worker.resourcesPerDevice for limits too. "
+    "The chart's worker.deriveResources gives requests only, and its worker.resourcesPerDevice gives limits too. "
     "A job can also name them in its pod templates."
+)
+_RAISE_LIMIT = (
+    "That limit is the default of the namespace's LimitRange. Raise it, or set limits in the chart's "
+    "worker.resourcesPerDevice or the job's pod templates."
 )
 
 
@@ -22,6 +27,8 @@ async def create(api: AsyncKube, body: Object) -> Object | None:
         return await api.create(body)
     except ApiError as error:
         message = f"{body['kind']} {name} was refused: {error}"
+        if kind == PODS and _exceeds_a_default_limit(body, error):
+            raise Blocked("LimitTooLow", f"{message}. {_RAISE_LIMIT}") from None
         if error.status in (400, 413, 422):
             raise Blocked(f"Invalid{body['kind']}", message, fatal=True) from None
         if error.status not in (403, 404):
@@ -33,6 +40,13 @@ async def create(api: AsyncKube, body: Object) -> Object | None:
     if over_quota and kind in _READABLE and await api.get(kind, namespace, name):
         return None
     raise Blocked("QuotaExceeded" if over_quota else f"{body['kind']}Refused", message)
+
+
+def _exceeds_a_default_limit(pod: Object, error: ApiError) -> bool:
+    found = re.search(r"containers\[(\d+)\]\.resources\.requests: [^\]]*? equal to (\S+) limit", str(error))
+    if not found or int(found[1]) >= len(containers := pod["spec"]["containers"]):
+        return False
+    return found[2] not in containers[int(found[1])].get("resources", {}).get("limits", ())
 
 
 async def patch(api: AsyncKube, body: Object, changes: Object) -> Object:

@@ -35,6 +35,10 @@ BEFORE_PODS = {
     "as-root": (container(securityContext={"runAsUser": 0}), "Pending", "PodRefused", "PodSecurity"),
     "misspelt": (container(resourses={}), "Failed", "InvalidPod", "resourses"),
     "misshapen": (container(resources="lots"), "Failed", "InvalidPod", "spec.trainer.template"),
+    "few-gpus": (
+        container(resources={"limits": {"nvidia.com/gpu": 2}}) | {"allocation": "d4"},
+        *("Failed", "InvalidPod", "under the 4"),
+    ),
     "unshared": (TWO_PODS | {"storage": {}}, "Failed", "SharedStorageNeeded", "ReadWriteMany"),
     "no-queue": ({"scheduling": {"scheduler": "kueue"}}, "Failed", "InvalidSpec", "spec.scheduling.queue"),
     "circle": ({"models": {"actor": {"path": None, "fromJob": "circle"}}}, "Failed", "InvalidSpec", "itself"),
@@ -100,6 +104,25 @@ def test_a_quota_that_wants_requests_is_not_taken_for_a_full_one(small_team):
     small_team.submit("modest")
     assert_shown(small_team, "modest", "Pending", "ResourcesRequired", "deriveResources")
     small_team.request("DELETE", QUOTAS, "memory")
+
+
+def test_a_request_above_a_limit_ranges_default_waits_for_it(small_team):
+    team, limits = small_team, {"limits": [{"type": "Container", "default": {"cpu": "2"}}]}
+    team.create({"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "small"}, "spec": limits})
+    team.submit("ranged", profile="fast")
+    team.submit("at-odds", **container(resources={"requests": {"cpu": 3}, "limits": {"cpu": 2}}))
+    assert_shown(team, "ranged", "Pending", "LimitTooLow", "LimitRange")
+    team.until("at-odds", phase="Failed", reason="InvalidPod")
+    team.request("DELETE", Kind("v1", "limitranges"), "small")
+    team.until_pods("ranged", "trainer-0-0")
+
+
+def test_an_invalid_pod_does_not_end_a_job_that_has_begun(team):
+    generation = {"replicas": 0, **container(resourses={})["trainer"]}
+    team.start("begun", "trainer-0-0", generation=generation, **DECOUPLED)
+    team.change("begun", generation={"replicas": 1})
+    team.until_event("begun", "InvalidPod")
+    assert team.status("begun").phase == "Starting"
 
 
 def test_a_node_with_a_broken_device_is_named_and_kept_off(team):

@@ -1,13 +1,16 @@
 """What a pod requests of a node, and which nodes it prefers."""
 
+from itertools import accumulate
+
 import pytest
 import yaml
 
 from rljob_api.lifecycle import WorkerId
 from rljob_api.protocol import ASSIGNMENT_VARIABLE, Assignment
 from rljob_api.status import AvoidedNode, Needs, Pinned
-from rljob_operator.jobs.config import Config
-from rljob_operator.jobs.objects.pods import worker_pod
+from rljob_operator.jobs.config import Config, Profile, Scheduling
+from rljob_operator.jobs.objects.pods import choose_image, worker_pod
+from rljob_operator.jobs.objects.queues import choose_scheduler
 from rljob_operator.kube.kinds import PODS
 from tests.operator.harness import CHART
 from tests.operator.jobs.test_objects import job_of, main
@@ -56,6 +59,43 @@ def test_a_large_models_needs_raise_what_no_template_or_profile_has_named():
     assert main(trainer)["resources"]["requests"] == {"cpu": "12", "memory": "51200Mi", "ephemeral-storage": "307200Mi"}
     assert main(server)["resources"]["requests"] == {"cpu": "12", "ephemeral-storage": "307200Mi"}
     assert requested(trainer) == {"trainer": job.status.needs["trainer"], "generation": Needs(disk=300 * GIB)}
+
+
+@pytest.mark.parametrize(("staging", "disk"), [("4Gi", "307200Mi"), ("400Gi", "409600Mi")])
+def test_the_derived_disk_is_at_least_the_staging_size(staging, disk):
+    job = job_of(generation={"stagingSize": staging}, **DECOUPLED)
+    job.status.needs = {"trainer": Needs(disk=300 * GIB)}
+    assert main(pod_of(job, config_of(deriveResources=True)))["resources"]["requests"]["ephemeral-storage"] == disk
+
+
+@pytest.mark.parametrize(
+    ("spec", "derived"),
+    [
+        ({"volumes": [{"name": "scratch", "persistentVolumeClaim": {"claimName": "big"}}]}, {"cpu", "memory"}),
+        ({"volumes": [{"name": "scratch", "emptyDir": {"medium": "Memory"}}]}, {"cpu", "memory"}),
+        ({"resources": {"requests": {"cpu": 4}, "limits": {"memory": "16Gi"}}}, {"ephemeral-storage"}),
+    ],
+)
+def test_nothing_is_derived_that_the_pod_has_in_another_way(spec, derived):
+    pod = pod_of(job_of(trainer={"template": {"spec": spec}}), config_of(deriveResources=True))
+    assert set(main(pod)["resources"]["requests"]) == derived
+
+
+def test_images_are_layered_like_the_rest_of_a_pod():
+    config = config_of(**with_worker(image="chart"))
+    config.profiles["rocm"] = Profile(**with_worker(image="profile"))
+    layers = [{}, {"profile": "rocm"}, {"image": "job"}, {"trainer": with_worker(image="template")}]
+    images = [choose_image(job_of(**spec), "trainer", config) for spec in accumulate(layers, dict.__or__)]
+    assert images == ["chart", "profile", "job", "template"]
+
+
+@pytest.mark.parametrize("default", ["none", "kueue"])
+def test_kueues_label_on_a_job_names_its_queue(default):
+    label, scheduling = "kueue.x-k8s.io/queue-name", Scheduling(enabled=["kueue"], default=default, queue="research")
+    job, config = job_of(), config_of().model_copy(update={"scheduling": scheduling})
+    job.labels[label] = "mine"
+    labels = pod_of(job, config, scheduler=choose_scheduler(job, scheduling))["metadata"]["labels"]
+    assert (labels[label], labels["kueue.x-k8s.io/pod-group-name"]) == ("mine", job.names.gang(2))
 
 
 def test_every_term_of_a_users_affinity_excludes_a_barred_node():

@@ -46,7 +46,9 @@ def choose_image(job: Job, role: WorkerRole, config: Config) -> str:
     generation = job.plan.generation
     generates = generation is not None and generation.decoupled == (role == "generation")
     default = config.worker.images[generation.backend if generation and generates else "hf"]
-    return str(_main(_section(job, role).template).get("image") or job.spec.image or default)
+    profiles = [*_chosen_profile(job, role, config), config.worker]
+    own, *shared = (_main(each.template).get("image") for each in (_section(job, role), *profiles))
+    return str(next(filter(None, (own, job.spec.image, *shared)), default))
 
 
 def worker_pod(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Object:
@@ -69,8 +71,7 @@ def _build(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Object
     requested: dict[WorkerRole, Needs] = {}
     if config.worker.derive_resources:
         requested = {role: _derived(job, pinned, worker._replace(role=role), config) for role in _roles(job)}
-        given = _main(pod).get("resources", {})
-        requests = requests_for(requested[worker.role], devices_of(job.plan, worker.role), on_gpu, given)
+        requests = requests_for(requested[worker.role], devices_of(job.plan, worker.role), on_gpu, _resources(pod))
         pod = overlay(pod, _template({"resources": {"requests": requests}}))
     assignment = _assignment(job, pinned, worker, pod, on_gpu, requested)
     pod = overlay(away_from_avoided_nodes(pod, job), _fixed(job, pinned, worker, assignment))
@@ -92,7 +93,11 @@ def _layered(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> tupl
         pod_marks(job, pinned.scheduler, worker, config.scheduling),
         _section(job, role).template,
     ]
-    return reduce(overlay, layers, {}), accelerator != "cpu"
+    pod: Object = reduce(overlay, layers, {})
+    if accelerator != "cpu" and 0 < parse_quantity(_resources(pod).get("limits", {}).get(accelerator, 0)) < devices:
+        message = f"its limit of {accelerator} is under the {devices} that the allocation gives a pod. Remove it."
+        raise Blocked("InvalidPod", f"spec.{role}.template: {message}", fatal=True)
+    return pod, accelerator != "cpu"
 
 
 def _roles(job: Job) -> list[WorkerRole]:
@@ -101,7 +106,20 @@ def _roles(job: Job) -> list[WorkerRole]:
 
 def _derived(job: Job, pinned: Pinned, worker: WorkerId, config: Config) -> Needs:
     pod, on_gpu = _layered(job, pinned, worker, config)
-    return derived_needs(job, worker.role, on_gpu, _main(pod).get("resources", {}), may_request_disk(pinned.scheduler))
+    requests_disk = may_request_disk(job, pinned.scheduler) and _scratch_is_on_the_nodes_disk(pod)
+    return derived_needs(job, worker.role, on_gpu, _resources(pod), requests_disk)
+
+
+def _scratch_is_on_the_nodes_disk(pod: Object) -> bool:
+    name = {mount["mountPath"]: mount["name"] for mount in _main(pod)["volumeMounts"]}[_SCRATCH]
+    volume: Object = next((volume for volume in pod["spec"]["volumes"] if volume["name"] == name), {})
+    return "emptyDir" in volume and not (volume["emptyDir"] or {}).get("medium")
+
+
+def _resources(pod: Object) -> Object:
+    """The worker's own, and else those of the pod as a whole."""
+    resources: Object = overlay(pod["spec"].get("resources", {}), _main(pod).get("resources", {}))
+    return resources
 
 
 def _section(job: Job, role: WorkerRole) -> TrainerSpec | GenerationSpec:
@@ -154,15 +172,15 @@ def _defaults(job: Job, pinned: Pinned, role: WorkerRole, config: Config) -> Obj
         volumes.append(({"name": mount["name"], "persistentVolumeClaim": claim}, mount))
         env.append({"name": "HF_HUB_CACHE", "value": f"{_MODEL_CACHE}/hub"})
         env += [] if cache.read_only else [{"name": "HF_DATASETS_CACHE", "value": f"{_MODEL_CACHE}/datasets"}]
+    # A derived request covers it, and would take this one for the user's own.
+    requests_staging = may_request_disk(job, pinned.scheduler) and not chart.derive_resources
     container = {
         "command": ["python", "-m", "rljob_worker"],
         "imagePullPolicy": chart.image_pull_policy,
         "workingDir": _WORKING_DIRECTORY,
         "env": env,
         "ports": [{"name": "http", "containerPort": HTTP_PORT}],
-        "resources": {
-            "requests": {"ephemeral-storage": staging} if staging and may_request_disk(pinned.scheduler) else {}
-        },
+        "resources": {"requests": {"ephemeral-storage": staging} if staging and requests_staging else {}},
         "volumeMounts": [mount for _, mount in volumes],
         "readinessProbe": {
             "httpGet": {"path": HEALTH_ROUTE, "port": HTTP_PORT},
@@ -210,7 +228,7 @@ def _from_job(job: Job, devices: dict[str, str]) -> Object:
 def _assignment(
     job: Job, pinned: Pinned, worker: WorkerId, pod: Object, on_gpu: bool, requested: dict[WorkerRole, Needs]
 ) -> Assignment:
-    names, mounts, resources = job.names, Mounts(output_uri(job)), _main(pod).get("resources", {})
+    names, mounts, resources = job.names, Mounts(output_uri(job)), _resources(pod)
     cpus = resources.get("limits", {}).get("cpu") or resources.get("requests", {}).get("cpu")
     leader = names.pod(WorkerId("trainer", 0, worker.attempt))
     has_servers, devices = "generation" in _roles(job), devices_of(job.plan, worker.role)

@@ -17,14 +17,16 @@ GANG_KINDS = {
     "scheduler-plugins": Kind("scheduling.x-k8s.io/v1alpha1", "podgroups"),
 }
 POD_GROUP_SCHEDULERS = ("volcano", "scheduler-plugins")
+_KUEUE_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def choose_scheduler(job: Job, config: Scheduling) -> str:
     wanted = job.spec.scheduling
-    scheduler = wanted.scheduler or config.default
+    is_labelled = _KUEUE_QUEUE_LABEL in job.labels and "kueue" in config.enabled
+    scheduler = wanted.scheduler or ("kueue" if is_labelled else config.default)
     if scheduler not in ("none", *config.enabled):
         problem = f"scheduler: {scheduler} is not enabled here. Add it to the chart's scheduling.enabled."
-    elif scheduler == "kueue" and not (wanted.queue or config.queue):
+    elif scheduler == "kueue" and not _queue(job, scheduler, config):
         problem = "queue: is required with kueue. Name a LocalQueue in the job's namespace."
     elif scheduler not in ("kueue", "volcano") and wanted.queue:
         problem = f"queue: the scheduler is {scheduler}, which has no queues. Set scheduler to kueue or volcano."
@@ -33,19 +35,25 @@ def choose_scheduler(job: Job, config: Scheduling) -> str:
     raise Blocked("InvalidSpec", f"spec.scheduling.{problem}", fatal=True)
 
 
-def may_request_disk(scheduler: str) -> bool:
+def _queue(job: Job, scheduler: str, config: Scheduling) -> str | None:
+    """Kueue's users name a queue with its label, on every kind of job."""
+    labelled = job.labels.get(_KUEUE_QUEUE_LABEL) if scheduler == "kueue" else None
+    return job.spec.scheduling.queue or labelled or config.queue or None
+
+
+def may_request_disk(job: Job, scheduler: str) -> bool:
     """Kueue never admits a pod that requests something for which its queue has no quota."""
-    return scheduler != "kueue"
+    return scheduler != "kueue" and _KUEUE_QUEUE_LABEL not in job.labels
 
 
 def pod_marks(job: Job, scheduler: str, worker: WorkerId, config: Scheduling) -> Object:
     """A pod template that puts the worker in its queue."""
     gang = job.names.gang(worker.attempt) if worker.role == "trainer" else None
-    queue = job.spec.scheduling.queue or config.queue or None
+    queue = _queue(job, scheduler, config)
     labels: dict[str, str | None] = {}
     annotations: dict[str, str | None] = {}
     if scheduler == "kueue":
-        labels = {"kueue.x-k8s.io/queue-name": queue, KUEUE_GROUP_LABEL: gang}
+        labels = {_KUEUE_QUEUE_LABEL: queue, KUEUE_GROUP_LABEL: gang}
         if gang:
             annotations["kueue.x-k8s.io/pod-group-total-count"] = str(job.plan.trainer_pods)
             # We never replace one pod of a gang, so Kueue must not hold the quota for that.
@@ -74,7 +82,7 @@ def pod_group(job: Job, scheduler: str, attempt: int, trainer: Object, config: S
                 raise Blocked("InvalidPod", message, fatal=True) from None
     spec = {"minMember": job.plan.trainer_pods, "minResources": {name: f"{need:f}" for name, need in needs.items()}}
     if scheduler == "volcano":
-        queue, priority = job.spec.scheduling.queue or config.queue, trainer["spec"].get("priorityClassName")
+        queue, priority = _queue(job, scheduler, config), trainer["spec"].get("priorityClassName")
         spec |= {field: value for field, value in (("queue", queue), ("priorityClassName", priority)) if value}
     metadata = job.names.metadata(job.names.gang(attempt))
     return {"apiVersion": GANG_KINDS[scheduler].api_version, "kind": "PodGroup", "metadata": metadata, "spec": spec}
