@@ -20,8 +20,8 @@ from rljob_api.spec import RLJobSpec
 _FIXES = {
     "trainer": "Add devices, set activationCheckpointing or lora, or lower maxTokensPerMicroBatch if it is set. "
     "A sequence of data.maxTokens and sampling.maxNewTokens runs in one pass, which only the "
-    "layout's c splits.",
-    "generation": "Raise the servers' m.",
+    "layout's c splits. On a CPU, a model's dtype: bfloat16 halves its weights.",
+    "generation": "Raise the servers' m. Only vLLM and SGLang split experts by it.",
 }
 
 

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 
 from rljob_api.spec import RLJobSpec
 from rljob_worker.core.batch import Batch
-from rljob_worker.generation.builtin import experts
 from rljob_worker.generation.builtin.batched_runner import BatchedRunner
+from rljob_worker.modeling.cpu.half_weights import HalfMatrices
 from rljob_worker.modeling.fitness import fitness_of
 from rljob_worker.modeling.loading import named_weights
 from rljob_worker.modeling.packing import pack
@@ -86,7 +86,7 @@ def test_experts_that_fit_in_16_bits_are_packed_once_and_follow_every_change(tmp
 
     def packings_for_a_turn():
         decoder.unload()
-        with mock.patch.object(experts, "packed_in_half", wraps=experts.packed_in_half) as packing:
+        with mock.patch.object(HalfMatrices, "__init__", autospec=True, side_effect=HalfMatrices.__init__) as packing:
             decoder.load_weights(named_weights(model), 0)
         model.save_pretrained(tmp_path)
         assert_logprobs_are_plain(tmp_path, generate(decoder), tolerance=2e-5)

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rljob_worker.modeling.cpu import products
 from rljob_worker.modeling.cpu.experts import take_experts_in_turn
-from rljob_worker.modeling.cpu.half_weights import fits_in_half, half_product, packed_in_half
+from rljob_worker.modeling.cpu.half_weights import HalfMatrices, fits_in_half
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -67,9 +67,9 @@ def test_experts_in_turn_equal_transformers_own(frozen, onednn, monkeypatch):
 def test_only_weights_that_lose_nothing_are_held_in_half():
     torch.manual_seed(0)
     published, inputs = (0.02 * torch.randn(300, 1000)).bfloat16().float(), torch.randn(7, 1000)
-    assert fits_in_half(published)
-    outputs = half_product(inputs, *packed_in_half([published]))
+    assert all(fits_in_half(published * 2**power) for power in (-8, 0, 8))
+    (outputs,) = HalfMatrices([published]).products(inputs, [7])
     assert_close(outputs.double(), inputs.double() @ published.double().T, atol=5e-6, rtol=0)
     # One step of training, and values beyond either end of float16's range.
-    for other in (published + 1e-7, published * 2**30, published * 2**-20, published * torch.nan):
+    for other in (published + 1e-7, published * 2**12, published * 2**-20, published * torch.nan):
         assert not fits_in_half(other)

@@ -43,7 +43,8 @@ def _check_settings(config: EngineConfig, blueprint: Blueprint) -> None:
     if spec.freeze_vision and not hasattr(model_config, "vision_config"):
         raise ManifestError(f"{field}.freezeVision: a {kind} model has no vision tower. Remove it.")
     if spec.balancing_coefficient and not fitness_of(model_config).routes:
-        raise ManifestError(f"{field}.balancingCoefficient: this {kind} model has no experts to even out. Remove it.")
+        problem = f"this {kind} model has no experts, or none whose choice can be followed"
+        raise ManifestError(f"{field}.balancingCoefficient: {problem}. Remove it.")
 
 
 def _check_layout(config: EngineConfig, blueprint: Blueprint, layout: Layout) -> None:

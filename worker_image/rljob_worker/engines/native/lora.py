@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from rljob_api.errors import ManifestError, suggest
 from rljob_api.spec.models import LoraSpec
 from rljob_worker.engines.blueprint import seed_of
-from rljob_worker.modeling.adapting import layers_of
+from rljob_worker.modeling.adapting import expert_blocks_in, layers_of
 
 
 class Adapters:
@@ -84,8 +84,9 @@ def _targets(model: Any, spec: LoraSpec, field: str) -> list[str]:
     for wanted in spec.target_modules or ():
         if not any(f".{name}".endswith(f".{wanted}") for name in linear):
             choices = dict.fromkeys(name.rpartition(".")[2] for name in linear)
+            note = ", and routed experts take no adapters" if expert_blocks_in(model) else ""
             raise ManifestError(
-                f"{field}.lora.targetModules: its layers have no linear `{wanted}`. {suggest(wanted, choices)}"
+                f"{field}.lora.targetModules: its layers have no linear `{wanted}`{note}. {suggest(wanted, choices)}"
             )
     endings = tuple(f".{wanted}" for wanted in spec.target_modules or ()) or ""
     return [name for name in linear if f".{name}".endswith(endings)]

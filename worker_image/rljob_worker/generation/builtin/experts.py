@@ -4,18 +4,17 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rljob_worker.modeling.cpu.half_weights import fits_in_half, half_product, packed_in_half
+from rljob_worker.modeling.cpu.half_weights import HalfMatrices, fits_in_half
 from rljob_worker.modeling.cpu.products import packed_for_few_rows, product, suits_onednn
 
 MATRICES = ("gate_up_proj", "down_proj")
 _COARSE = 16
 
 
-class _InFull:
+class _FullMatrices:
     def __init__(self, matrices: list[Tensor]) -> None:
         self._packed = list(map(packed_for_few_rows, matrices))
 
@@ -25,25 +24,11 @@ class _InFull:
         return [product(rows[end - n : end + -n % (4 if n <= _COARSE else _COARSE)], m)[:n] for end, n, m in parts if n]
 
 
-class _InHalf:
-    """Packing them takes as long as 30 decoding steps, so they are kept for as long as they do not change."""
-
-    def __init__(self, matrices: list[Tensor]) -> None:
-        self._packed, self._checksums = packed_in_half(matrices), list(map(_checksum, matrices))
-
-    def equals(self, matrices: list[Tensor]) -> bool:
-        return all(_checksum(matrix) == own for matrix, own in zip(matrices, self._checksums, strict=True))
-
-    def products(self, rows: Tensor, counts: list[int]) -> list[Tensor]:
-        parts = zip(rows.split_with_sizes(counts), counts, self._packed, strict=False)
-        return [half_product(own, packed) for own, count, packed in parts if count]
-
-
 class PackedExperts:
     """It takes the place of the module's forward and of its matrices. Its biases and its gate stay the module's."""
 
     def __init__(self, module: Any) -> None:
-        self._module, self._matrices = module, dict[str, _InFull | _InHalf]()
+        self._module, self._matrices = module, dict[str, _FullMatrices | HalfMatrices]()
         self.size = sum(getattr(module, name).numel() for name in MATRICES)
         for name in MATRICES:
             delattr(module, name)
@@ -57,13 +42,13 @@ class PackedExperts:
     def load(self, name: str, stacked: Tensor) -> None:
         each = stacked.mT if self._module.is_transposed else stacked
         matrices = [matrix.float().contiguous() for matrix in each.detach().unbind()]
-        if not (isinstance(held := self._matrices.get(name), _InHalf) and held.equals(matrices)):
+        if not (isinstance(held := self._matrices.get(name), HalfMatrices) and held.equals(matrices)):
             self._matrices.pop(name, None)
             del held
-            self._matrices[name] = (_InHalf if all(map(fits_in_half, matrices)) else _InFull)(matrices)
+            self._matrices[name] = (HalfMatrices if all(map(fits_in_half, matrices)) else _FullMatrices)(matrices)
 
     def unload(self) -> None:
-        self._matrices = {name: held for name, held in self._matrices.items() if isinstance(held, _InHalf)}
+        self._matrices = {name: held for name, held in self._matrices.items() if isinstance(held, HalfMatrices)}
 
     def _forward(self, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         experts, order = chosen.flatten().sort(stable=True)
@@ -75,7 +60,3 @@ class PackedExperts:
     def _products(self, name: str, rows: Tensor, experts: Tensor, counts: list[int]) -> Tensor:
         outputs = torch.cat(self._matrices[name].products(rows, counts))
         return outputs.add_(getattr(self._module, f"{name}_bias")[experts]) if self._module.has_bias else outputs
-
-
-def _checksum(matrix: Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(matrix.numpy().data)
