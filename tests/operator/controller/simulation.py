@@ -142,3 +142,5 @@ class SimulatedOperator(AsyncKube):
             self.wake_at = await self._reconciler.reconcile(KEY)
         except ApiError:
             self.wake_at = self._store.now + 1
+        if self._crashed:  # the error of a request beside it was raised first
+            raise Crash
