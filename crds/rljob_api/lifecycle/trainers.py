@@ -58,7 +58,7 @@ def judge_attempt(turn: Turn, plan: Plan) -> None:
     """Ends the attempt, and perhaps the job, if one of its trainers has ended."""
     if turn.status.attempt_start_time is None:
         return
-    trainers = _current(turn)
+    trainers = turn.current_trainers()
     troubles = _troubles(turn, plan, trainers)
     succeeded = 0 in trainers and trainers[0].done
     if not troubles and not succeeded:
@@ -117,7 +117,7 @@ def open_attempt(turn: Turn, obstacle: Obstacle | None) -> None:
 
 
 def run_attempt(turn: Turn, plan: Plan, obstacle: Obstacle | None) -> None:
-    status, trainers = turn.status, _current(turn)
+    status, trainers = turn.status, turn.current_trainers()
     # Only a pending attempt may still gain a trainer: later, its peers would have met another under its name.
     numbers = range(plan.trainer_pods) if status.phase is Phase.PENDING else trainers
     turn.wanted |= {WorkerId("trainer", number, status.attempt) for number in numbers}
@@ -143,10 +143,6 @@ def _why_no_server(turn: Turn, obstacle: Obstacle | None) -> str:
     if servers and servers.status == "False":
         return servers.message
     return obstacle.cause.message if obstacle else "They are ready, but it has not reached one yet."
-
-
-def _current(turn: Turn) -> dict[int, Worker]:
-    return {worker.id.number: worker for worker in turn.of_role("trainer") if worker.id.attempt == turn.status.attempt}
 
 
 def _report(turn: Turn, attempt: int) -> Report | None:

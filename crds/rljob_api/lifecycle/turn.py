@@ -34,10 +34,13 @@ class Turn:
     def of_role(self, role: WorkerRole) -> list[Worker]:
         return sorted((worker for worker in self.workers if worker.id.role == role), key=lambda worker: worker.id)
 
+    def current_trainers(self) -> dict[int, Worker]:
+        trainers = self.of_role("trainer")
+        return {worker.id.number: worker for worker in trainers if worker.id.attempt == self.status.attempt}
+
     def lacks_trainers(self, plan: Plan) -> bool:
         """Whether some of the attempt's trainers have yet to be made, so that it cannot have begun."""
-        made = sum(worker.id.attempt == self.status.attempt for worker in self.of_role("trainer"))
-        return self.status.phase is Phase.PENDING and made < plan.trainer_pods
+        return self.status.phase is Phase.PENDING and len(self.current_trainers()) < plan.trainer_pods
 
     def may_be_running(self, worker: Worker) -> bool:
         return worker.ended_at is None and not self.reached(worker.given_up_at)

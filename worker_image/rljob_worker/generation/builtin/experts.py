@@ -19,9 +19,9 @@ class _FullMatrices:
         self._packed = list(map(packed_for_few_rows, matrices))
 
     def products(self, rows: Tensor, counts: list[int]) -> list[Tensor]:
-        """oneDNN compiles a kernel for each number of rows and keeps few, so an expert reads on into the next one's."""
-        rows, parts = pad(rows, (0, 0, 0, _COARSE)), zip(accumulate(counts), counts, self._packed, strict=False)
-        return [product(rows[end - n : end + -n % (4 if n <= _COARSE else _COARSE)], m)[:n] for end, n, m in parts if n]
+        parts = zip(accumulate(counts, initial=0), counts, self._packed, strict=False)
+        rows = pad(rows, (0, 0, 0, _COARSE))
+        return [product(rows[at : at + _rounded(n)], matrix)[:n] for at, n, matrix in parts if n]
 
 
 class PackedExperts:
@@ -60,3 +60,8 @@ class PackedExperts:
     def _products(self, name: str, rows: Tensor, experts: Tensor, counts: list[int]) -> Tensor:
         outputs = torch.cat(self._matrices[name].products(rows, counts))
         return outputs.add_(getattr(self._module, f"{name}_bias")[experts]) if self._module.has_bias else outputs
+
+
+def _rounded(rows: int) -> int:
+    """oneDNN compiles a kernel for each number of rows and keeps few, so an expert reads on into the next one's."""
+    return rows + -rows % (4 if rows <= _COARSE else _COARSE)

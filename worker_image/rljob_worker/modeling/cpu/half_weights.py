@@ -16,8 +16,10 @@ _SCALE = 256
 
 def fits_in_half(matrix: Tensor) -> bool:
     """Whether that changes it no more than float32's own rounding may."""
-    scaled, has_kernel = matrix * _SCALE, torch.backends.quantized.engine in ("x86", "fbgemm")
-    return has_kernel and bool(scaled.half().float().sub_(scaled).norm() <= _ROUNDING * scaled.norm())
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return False
+    scaled = matrix * _SCALE
+    return bool(scaled.half().float().sub_(scaled).norm() <= _ROUNDING * scaled.norm())
 
 
 class HalfMatrices:
